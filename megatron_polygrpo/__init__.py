@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from megatron_polygrpo.base.records import Grade
 
 
-def grade(response: str, answer: str | float, language: str | None = None, *, style: str = "paper") -> "Grade":
+def grade(response: str, answer: str | float, language: str | None = None, *, style: str = "paper") -> Grade:
     """Grades a response as training does. The result has `.correct`, `.format` and `.extracted`."""
     from megatron_polygrpo.base.languages import language_tag
     from megatron_polygrpo.base.styles import STYLES

@@ -1,7 +1,6 @@
 """The `polygrpo` command."""
 
 import argparse
-import atexit
 import gc
 import importlib
 import logging
@@ -49,9 +48,8 @@ def _reader_has_left() -> bool:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(list(sys.argv[1:] if argv is None else argv))
 
-    # Torch and Megatron make millions of lasting objects. Collecting among them costs seconds at start and at exit.
+    # Torch and Megatron make millions of lasting objects. Collecting among them costs seconds at start.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     handler = logging.StreamHandler()
     log = logging.getLogger("megatron_polygrpo")

@@ -1,4 +1,4 @@
-"""The environments that `tools/test` installs SGLang in."""
+"""The environment that `tools/test` installs SGLang in."""
 
 import os
 from pathlib import Path
@@ -11,8 +11,8 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
-def python_for(version):
-    python = Path(__file__).parents[1] / f".venv-sglang-{version}" / "bin" / "python"
+def sglang_python():
+    python = Path(__file__).parents[1] / ".venv-cpu-sglang" / "bin" / "python"
     if not python.exists():
-        unavailable(f"SGLang {version} is not installed; tools/test installs it")
+        unavailable("SGLang is not installed; tools/test installs it")
     return str(python)

@@ -26,7 +26,7 @@ class LossInputs:
     sequence_log_ratio: Tensor | None = None  # for GSPO
     kl_scale: Tensor | None = None  # where the KL term is taken on a share of the groups
 
-    def __getitem__(self, tokens: slice) -> "LossInputs":
+    def __getitem__(self, tokens: slice) -> LossInputs:
         parts: list[Any] = [None if values is None else values[tokens] for values in vars(self).values()]
         return LossInputs(*parts)
 

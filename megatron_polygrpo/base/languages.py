@@ -64,7 +64,7 @@ def cldr_locale(tag: str) -> Locale | None:
     """None for a language that CLDR names but does not describe."""
     try:
         return Locale.parse(tag, sep="-")
-    except (UnknownLocaleError, ValueError):
+    except UnknownLocaleError, ValueError:
         return None
 
 

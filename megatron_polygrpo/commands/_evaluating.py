@@ -26,7 +26,7 @@ def check_settings(extras: Sequence[str]) -> None:
     apply_overrides(Config(), extras)
 
 
-def present(tables: Sequence["Table"], folder: Path | None, quietly: bool = False) -> None:
+def present(tables: Sequence[Table], folder: Path | None, quietly: bool = False) -> None:
     from megatron_polygrpo.evaluation.tables import print_tables, save_tables
 
     if folder:

@@ -178,7 +178,7 @@ def _read_override(override: str) -> tuple[str, Any]:
         return key, _literal(text)
     try:
         return key, None if text == "null" else _literal(yaml.load(text, yaml.BaseLoader))  # as typed, like a file
-    except (yaml.YAMLError, RecursionError):
+    except yaml.YAMLError, RecursionError:
         raise UserError(f"{key}: {text!r} cannot be read. Write a list as [a,b].") from None
 
 

@@ -32,7 +32,7 @@ def read_written_choices(value: Any) -> Choices:
     if isinstance(value, str) and value.lstrip().startswith("["):
         try:
             value = ast.literal_eval(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError):
+        except ValueError, SyntaxError, TypeError, RecursionError:
             return {}
     if isinstance(value, str):
         return _split(value.strip())

@@ -34,7 +34,7 @@ def use_interface_of(address: str) -> None:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
-def listening_store(address: str) -> "TCPStore":
+def listening_store(address: str) -> TCPStore:
     """On a port that the kernel picks. Given no socket, torch would listen on every interface."""
     from torch.distributed import TCPStore
 

@@ -29,7 +29,7 @@ class Ranks:
     """Runs an action and shares its outcome, so that every rank returns the same value or raises the same error."""
 
     def __init__(self) -> None:
-        self.group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self.group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=PATIENCE))
         self.is_driver = dist.get_rank() == 0
         self.resources = ExitStack()
 

@@ -87,7 +87,7 @@ class Watchdog:
     def _read(self, rank: int) -> Any:
         try:
             return json.loads(self.run.heartbeat(rank).read_text())
-        except (OSError, ValueError):  # not yet written, or half written
+        except OSError, ValueError:  # not yet written, or half written
             return None
 
     @staticmethod

@@ -110,7 +110,7 @@ class Evaluator:
         requests = (Request(condition, item) for condition in self.conditions for item in self.items)
         return [request for request in requests if request.key not in done]
 
-    def answer(self, folder: Path, requests: Sequence[Request], sampler: "Sampler") -> None:
+    def answer(self, folder: Path, requests: Sequence[Request], sampler: Sampler) -> None:
         bar = tqdm(total=len(requests), unit="question", desc="evaluating", leave=False, disable=None)
         with bar, ThreadPoolExecutor(GRADERS) as graders, (folder / RESPONSES).open("a", encoding="utf-8") as file:
             for arrived in self._sample(requests, sampler):
@@ -136,7 +136,7 @@ class Evaluator:
         return done
 
     def _sample(
-        self, requests: Sequence[Request], sampler: "Sampler"
+        self, requests: Sequence[Request], sampler: Sampler
     ) -> Iterator[list[tuple[Request, list[Prompt], list[Completion]]]]:
         """Keeps one or two loads in the samplers' hands, so that they never idle and memory stays bounded."""
         limits = self.config.eval
@@ -153,7 +153,7 @@ class Evaluator:
 
         try:
             for condition, theirs in groupby(requests, lambda request: request.condition):
-                for batch in batched(theirs, max(1, load // len(condition.languages))):
+                for batch in batched(theirs, max(1, load // len(condition.languages)), strict=False):
                     groups = [self._prompts(request) for request in batch]
                     futures = sampler.submit(
                         groups, condition.temperature, limits.max_new_tokens, limits.top_p, limits.top_k

@@ -43,7 +43,7 @@ def print_tables(tables: Iterable[Table]) -> None:
     for table in tables:
         lines = table.shown
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        body = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        body = ("  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines)
         print(table.title, *body, *filter(None, [table.note]), "", sep="\n")
 
 

@@ -43,7 +43,7 @@ def load_reward(entry: str) -> tuple[str, CustomReward]:
         raise UserError(f"reward.custom: {source} has no function called {name}.")
     try:
         inspect.signature(names[name]).bind("problem", "response")
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise UserError(f"reward.custom: {name} must take two arguments, as in {name}(problem, response).") from None
     return name, names[name]
 

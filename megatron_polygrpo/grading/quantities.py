@@ -60,7 +60,7 @@ class Quantity(NamedTuple):
     values: list[Fraction]  # two where `1.000` has two readings
     percent: bool = False
 
-    def equals(self, other: "Quantity") -> bool:
+    def equals(self, other: Quantity) -> bool:
         pairs = [(mine, theirs) for mine in self.values for theirs in other.values]
         if self.percent != other.percent:  # 25% is an answer to both "what percentage?" and "what share?"
             pairs += [(mine / 100, theirs) if self.percent else (mine, theirs / 100) for mine, theirs in pairs]

@@ -72,7 +72,7 @@ def serve(cpu_seconds: float, memory_bytes: int) -> None:
         try:
             pair = read(gold), read(answer)
             verdict = bool(verify(*pair, timeout_seconds=None, raise_on_error=True)) and not are_unequal_and_tiny(*pair)
-        except (RecursionError, OverflowError):
+        except RecursionError, OverflowError:
             verdict = None
         except Exception:  # SymPy raises all sorts on formulas that mean nothing
             verdict = False

@@ -71,7 +71,7 @@ def write_index(folder: Path, stored: Iterable[Stored], manifest: dict[str, Any]
     for box, dtype, where, checksum in stored:
         size = torch.Size(start + length for start, length in zip(box.offset, box.shape, strict=True))
         entry = tensors.setdefault(box.name, dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), size, []))
-        entry.size = torch.Size(map(max, entry.size, size))
+        entry.size = torch.Size(map(max, entry.size, size, strict=True))
         entry.chunks.append(dcp.ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.shape)))
         places[dcp.MetadataIndex(box.name, box.offset)] = where
         checksums[f"{where.relative_path}:{where.offset}"] = checksum
@@ -173,7 +173,7 @@ class Checkpoint:
             header = next(member.header_offset for member in members if member.filename.endswith("/data/0"))
             start = header + 30 + sum(struct.unpack_from("<HH", data, header + 26))  # past its name and extra field
             values = torch.frombuffer(data, dtype=dtype, count=math.prod(chunk.sizes), offset=start)
-        except (zipfile.BadZipFile, StopIteration, struct.error, ValueError, OverflowError, NotImplementedError):
+        except zipfile.BadZipFile, StopIteration, struct.error, ValueError, OverflowError, NotImplementedError:
             raise Damaged(message) from None
         if written := self.unchecked.pop(f"{where.relative_path}:{where.offset}", None):
             self.checks.append((_hasher().submit(_checksum, values), written, message))

@@ -39,7 +39,7 @@ class FreshAdapters:
 class Merged:
     """A `WeightSource` of a LoRA checkpoint's whole model: its base, with the adapters added."""
 
-    def __init__(self, adapters: Checkpoint, base: "HfFolder | Checkpoint | Merged", arch: Architecture) -> None:
+    def __init__(self, adapters: Checkpoint, base: HfFolder | Checkpoint | Merged, arch: Architecture) -> None:
         self.adapters, self.base, self.manifest = adapters, base, adapters.manifest
         self.rank = self.manifest["lora"]["rank"]
         self.scale = self.manifest["lora"]["alpha"] / self.rank

@@ -21,15 +21,15 @@ class Box(NamedTuple):
     def slices(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.shape, strict=True))
 
-    def intersection(self, other: "Box") -> "Box | None":
-        starts = tuple(map(max, self.offset, other.offset))
+    def intersection(self, other: Box) -> Box | None:
+        starts = tuple(map(max, self.offset, other.offset, strict=True))
         ends = [min(mine.stop, theirs.stop) for mine, theirs in zip(self.slices, other.slices, strict=True)]
-        shape = tuple(map(sub, ends, starts))
+        shape = tuple(map(sub, ends, starts, strict=True))
         return Box(self.name, starts, shape) if min(shape) > 0 else None
 
-    def within(self, outer: "Box") -> tuple[slice, ...]:
+    def within(self, outer: Box) -> tuple[slice, ...]:
         """Where it lies in a tensor that holds just `outer`."""
-        return self._replace(offset=tuple(map(sub, self.offset, outer.offset))).slices
+        return self._replace(offset=tuple(map(sub, self.offset, outer.offset, strict=True))).slices
 
 
 class Piece(NamedTuple):

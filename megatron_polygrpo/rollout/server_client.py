@@ -153,6 +153,4 @@ def _completion(reply: dict[str, Any], sampling: dict[str, Any]) -> Completion |
     if not (is_whole and tokens and tokens == [entry[1] for entry in scored]):
         return None
     logprobs = np.array([entry[0] for entry in scored], np.float32)
-    # SGLang 0.5 gives the length as its reason even where the last token allowed is a stop token.
-    truncated = reason == "length" and tokens[-1] not in sampling["stop_token_ids"]
-    return Completion(np.array(tokens, np.int32), logprobs, truncated)
+    return Completion(np.array(tokens, np.int32), logprobs, truncated=reason == "length")

@@ -82,7 +82,7 @@ class ServerPool:
         for server, share in zip(self.servers, share_out(lengths, len(self.servers)), strict=True):
             generate = partial(self._generate, server, sampling, self.version)
             # The first group goes alone, to cache what all groups share.
-            waves = {Wave(): members for members in [share[:1], *batched(share[1:], size)] if members}
+            waves = {Wave(): members for members in [share[:1], *batched(share[1:], size, strict=False)] if members}
             for wave, members in waves.items():
                 requests |= {n: self._start(wave.sample(groups[n], lengths[n], generate)) for n in members}
             self.requests.append(self._start(start_waves(list(waves), partial(server.wait_for_prefill, sampling))))

@@ -29,9 +29,7 @@ def install() -> None:
     set_start_method = multiprocessing.set_start_method
     multiprocessing.set_start_method = lambda method, force=False: set_start_method("fork", force)
     gc.set_threshold(50_000)  # as in our own processes, it shortens the imports
-    import torch
 
     kernels = AbsentKernels("sgl_kernel")
     kernels.__spec__, kernels.__path__ = importlib.machinery.ModuleSpec("sgl_kernel", None, is_package=True), []
     sys.modules["sgl_kernel"] = kernels
-    torch.cuda.synchronize = lambda device=None: None  # SGLang 0.5 calls it before taking checksums

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 
-SUPPORTED = SpecifierSet(">=0.5.17,<1.1")
+SUPPORTED = SpecifierSet("==1.0.1")
 _LIST_PACKAGES = """
 import json
 from importlib import metadata
@@ -33,7 +33,7 @@ def inspect_sglang(python: str | None) -> SglangInstall:
     try:
         command = [python or sys.executable, "-P", "-c", _LIST_PACKAGES]
         packages = json.loads(subprocess.run(command, capture_output=True, timeout=120).stdout)
-    except (OSError, ValueError, subprocess.TimeoutExpired):
+    except OSError, ValueError, subprocess.TimeoutExpired:
         packages = {}
     versions = {name: version for name, (version, _) in packages.items()}
     nccl = next((version for name, version in versions.items() if name.startswith("nvidia-nccl-cu")), None)

@@ -182,7 +182,7 @@ def _answers(host: str, port: int, key: str) -> bool:
     try:
         connection.request("GET", "/model_info", headers={"Authorization": f"Bearer {key}"})
         return connection.getresponse().status == 200
-    except (OSError, HTTPException):
+    except OSError, HTTPException:
         return False
     finally:
         connection.close()

@@ -84,12 +84,11 @@ class Streamed:
             travelling.result()
 
     def set_updating(self, updating: bool) -> None:
-        """From 0.5.21, SGLang wants an update announced and ended."""
+        """SGLang wants an update announced and ended."""
         self.arrive()
 
         async def change(server: ServerClient) -> None:
-            needed = Version(server.info["version"]) >= Version("0.5.21")
-            if needed and not server.lost and (server in self.updating) != updating:
+            if not server.lost and (server in self.updating) != updating:
                 await server.call("begin_weight_update" if updating else "end_weight_update", {})
                 self.updating ^= {server}
 

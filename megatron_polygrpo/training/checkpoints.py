@@ -61,7 +61,7 @@ class Checkpoints:
         with closing(self.saver):
             try:
                 yield
-            except (Stopped, RunError):
+            except Stopped, RunError:
                 self._finish(save=self.finite)
                 raise
             if not self._finish(save=True):

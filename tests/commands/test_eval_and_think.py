@@ -21,7 +21,7 @@ from tests import tiny
 from tests.detector import LID_176
 from tests.evaluation.folders import write_benchmark
 from tests.processes import running
-from tests.sglang_envs import python_for
+from tests.sglang_envs import sglang_python
 
 SAMPLED = ("eval.samples=3", "eval.temperature=1")
 
@@ -197,7 +197,7 @@ def test_evaluation_during_training_replaces_an_abandoned_attempt(model, setting
 
 
 def test_a_started_server_and_its_url_answer_as_the_embedded_sampler(model, settings, tmp_path, monkeypatch):
-    served = [*settings, "rollout.backend=sglang", f"rollout.python={python_for('0.5.17')}", f"run.dir={tmp_path}"]
+    served = [*settings, "rollout.backend=sglang", f"rollout.python={sglang_python()}", f"run.dir={tmp_path}"]
     evaluation = Evaluation(str(model), Config(), served)
     with open_sampler(evaluation.config, evaluation.target.model, evaluation.prompter.stop_ids):
         address = read_address(evaluation.config, 0)

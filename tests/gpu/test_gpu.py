@@ -14,7 +14,7 @@ from megatron_polygrpo.config.settings import TrainConfig
 from megatron_polygrpo.learner import runtime
 from tests import tiny
 from tests.learner.cases import relative_error
-from tests.sglang_envs import python_for
+from tests.sglang_envs import sglang_python
 
 QWEN_1_5B = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151936}
 QWEN_1_5B |= {
@@ -40,7 +40,7 @@ def test_trains_with_sglang_on_the_same_gpu(large, tmp_path, precision, gap):
     )
     settings = ["run.device=cuda", f"train.precision={precision}", "train.lr=1e-5", f"run.dir={tmp_path / 'run'}"]
     settings += ["rollout.backend=sglang", f"reward.custom={tmp_path / 'odd.py'}:odd"]
-    extra = shlex.split(os.environ.get("POLYGRPO_TEST_SETTINGS", "")) or [f"rollout.python={python_for('0.5.17')}"]
+    extra = shlex.split(os.environ.get("POLYGRPO_TEST_SETTINGS", "")) or [f"rollout.python={sglang_python()}"]
     tiny.polygrpo("train", large, *settings, *extra)
     steps = tiny.metrics(tmp_path / "run")
     assert len(steps) == 4 and steps[0]["kl"] == 0 and all(step["sampler_gap"] < gap for step in steps)
@@ -75,7 +75,7 @@ def test_a_run_stops_where_attention_would_not_be_fused(tmp_path):
 
 @pytest.mark.gpu(card="a100")
 def test_doctor_fails_where_a_recipe_cannot_run():
-    settings = ["qwen2.5-0.5b", f"rollout.python={python_for('0.5.17')}"]
+    settings = ["qwen2.5-0.5b", f"rollout.python={sglang_python()}"]
     assert "problem" not in tiny.polygrpo("doctor", *settings).stdout
     broken = os.environ | {"CUDA_HOME": "/nowhere"}
     output = tiny.polygrpo("doctor", "qwen2.5-0.5b", "train.precision=fp8", status=1, env=broken).stdout

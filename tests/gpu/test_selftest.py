@@ -6,11 +6,11 @@ import shlex
 import pytest
 
 from tests import tiny
-from tests.sglang_envs import python_for
+from tests.sglang_envs import sglang_python
 
 
 def selftest(folder, *settings):
-    extra = shlex.split(os.environ.get("POLYGRPO_TEST_SETTINGS", "")) or [f"rollout.python={python_for('0.5.17')}"]
+    extra = shlex.split(os.environ.get("POLYGRPO_TEST_SETTINGS", "")) or [f"rollout.python={sglang_python()}"]
     output = tiny.polygrpo("selftest", "qwen2.5-0.5b", "rollout.temperature=0.7", *settings, *extra, cwd=folder).stdout
     print(output)
     passed = [line[8:21].strip() for line in output.splitlines() if line.startswith("ok")]

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from tests import tiny
 from tests.launch.jobs import start_again
 from tests.processes import marked
-from tests.sglang_envs import python_for
+from tests.sglang_envs import sglang_python
 
 ON_CPUS = ["cluster.gpus_per_node=0", "cluster.cpus_per_slot=1", "cluster.nodes=2", "cluster.time=20"]
 ENDLESS = ["train.steps=9999", "train.lr=1e-5", "checkpoint.every=9999"]
@@ -59,7 +59,7 @@ class Job:
 def test_two_nodes_train_against_sglang_in_an_awkward_folder(slurm, toy, tmp_path):
     """Ranks 0 and 1 are on one node; rank 2 and the server are on the other."""
     run = tmp_path / """a "b" 'c' $(touch planted) `touch planted` ${HOME} %j;*"""
-    settings = ["parallel.dp=3", "rollout.backend=sglang", f"rollout.python={python_for('0.5.17')}", "train.steps=3"]
+    settings = ["parallel.dp=3", "rollout.backend=sglang", f"rollout.python={sglang_python()}", "train.steps=3"]
     job = Job(toy, run, *settings)
     assert job.end() == "COMPLETED", job.log
     assert job.field("NumNodes") == "2" and not list(tmp_path.rglob("planted"))

@@ -41,7 +41,7 @@ from megatron_polygrpo.training.inputs import prepare_inputs
 from megatron_polygrpo.training.weight_sync import PROBE
 from tests import tiny
 from tests.processes import with_text
-from tests.sglang_envs import python_for
+from tests.sglang_envs import sglang_python
 from tests.shared import DATA, needs_data
 
 
@@ -57,17 +57,17 @@ def ranks():
     dist.destroy_process_group()
 
 
-def start(toy, folder, ranks, version, *settings):
+def start(toy, folder, ranks, backend, *settings):
     from megatron_polygrpo.training.restoring import restore_learner
     from megatron_polygrpo.training.weight_sync import WeightSync
 
     config = load_config(str(toy), [f"run.dir={folder}", "rollout.max_new_tokens=500", *settings])
-    if version != "embedded":
-        config.rollout.backend, config.rollout.python = "sglang", python_for(version)
+    if backend != "embedded":
+        config.rollout.backend, config.rollout.python = "sglang", sglang_python()
     resolve_auto(config, "cpu")
     inputs = prepare_inputs(config)
     with ExitStack() as stack:
-        if version == "embedded":
+        if backend == "embedded":
             sampler = EmbeddedSampler(config, inputs.start.model.folder, inputs.prompter.stop_ids)
         else:
             stack.enter_context(closing(ServerSupervisor(config, inputs.start.model, 0, 0, LOOPBACK)))
@@ -79,19 +79,19 @@ def start(toy, folder, ranks, version, *settings):
         yield SimpleNamespace(**locals(), learner=state.learner)
 
 
-@pytest.fixture(scope="module", params=["embedded", "0.5.17", "1.0.1"])
+@pytest.fixture(scope="module", params=["embedded", "sglang"])
 def rig(request, toy, ranks, tmp_path_factory):
     yield from start(toy, tmp_path_factory.mktemp("run"), ranks, request.param)
 
 
 @pytest.fixture
 def server(rig):
-    if rig.version == "embedded":
+    if rig.backend == "embedded":
         pytest.skip("concerns servers only")
     return rig
 
 
-@pytest.fixture(scope="module", params=["embedded", "0.5.17"])
+@pytest.fixture(scope="module", params=["embedded", "sglang"])
 def bf16(request, toy, ranks, tmp_path_factory):
     yield from start(toy, tmp_path_factory.mktemp("run"), ranks, request.param, "train.precision=bf16", "train.lr=1e-6")
 
@@ -381,7 +381,7 @@ def test_start_up_catches_tensors_under_the_wrong_names(bf16, monkeypatch):
 
 def test_a_dead_server_is_replaced_only_when_it_is_asked_for(bf16):
     """On a shared GPU the rollout manager asks while the learner sleeps."""
-    if bf16.version == "embedded":
+    if bf16.backend == "embedded":
         pytest.skip("concerns servers only")
     port = f"--port={read_address(bf16.config, 0).url.rpartition(':')[2]}"
     before = set(with_text(psutil.Process().children(), "sglang_main.py"))

@@ -5,14 +5,14 @@ import psutil
 from tests import forked, tiny
 from tests.evaluation.folders import write_benchmark
 from tests.processes import living, with_text
-from tests.sglang_envs import python_for
+from tests.sglang_envs import sglang_python
 
 
 def test_eval_replaces_a_killed_server_and_saves_every_response_once(toy, tmp_path):
     saved, log = tmp_path / "out" / "responses.jsonl", tmp_path / "log"
     settings = [f"eval.benchmarks=mgsm={write_benchmark(tmp_path / 'set', problems=60)}", "eval.max_new_tokens=8"]
     settings += ["eval.samples=2", "eval.temperature=1", "rollout.concurrency=8", "rollout.max_restarts=1"]
-    settings += ["rollout.backend=sglang", f"rollout.python={python_for('0.5.17')}"]
+    settings += ["rollout.backend=sglang", f"rollout.python={sglang_python()}"]
     process = forked.start(log, "eval", toy.parent / "model", toy, *settings, "--out", saved.parent)
     try:
         tiny.wait_until(lambda: tiny.read_lines(saved) or not process.is_alive())

@@ -114,7 +114,11 @@ def test_a_flipped_bit_anywhere_in_a_checkpoint_is_noticed_or_harmless(run):
         except Damaged:
             noticed += 1
         else:
-            assert path.suffix == ".distcp" and manifest == sound[1] and all(map(torch.equal, values, sound[0]))
+            assert (
+                path.suffix == ".distcp"
+                and manifest == sound[1]
+                and all(map(torch.equal, values, sound[0], strict=True))
+            )
         flip(path, place)
     assert noticed > 20
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests import forked, tiny
 from tests.processes import running, with_text
-from tests.sglang_envs import python_for
+from tests.sglang_envs import sglang_python
 
 
 def sglang(toy, run, *settings):
@@ -20,7 +20,7 @@ def sglang(toy, run, *settings):
         toy,
         f"run.dir={run}",
         "rollout.backend=sglang",
-        f"rollout.python={python_for('0.5.17')}",
+        f"rollout.python={sglang_python()}",
         *settings,
     ]
 

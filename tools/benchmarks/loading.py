@@ -25,7 +25,10 @@ def write(path: Path, sources: list[str], count: int) -> None:
 
         schema = pyarrow.schema(dict.fromkeys(FIELDS, pyarrow.string()))
         parquet.write_table(
-            pyarrow.concat_tables(pyarrow.Table.from_pylist(batch, schema) for batch in batched(rows, 10**4)), path
+            pyarrow.concat_tables(
+                pyarrow.Table.from_pylist(batch, schema) for batch in batched(rows, 10**4, strict=False)
+            ),
+            path,
         )
         return
     with path.open("w", encoding="utf-8", newline="") as file:

@@ -18,7 +18,7 @@ FLAT = ("_allgather_base", "_reduce_scatter_base", "allgather_into_tensor_coales
 OTHERS = "allreduce allreduce_coalesced broadcast allgather reduce reduce_scatter gather scatter alltoall alltoall_base"
 COLLECTIVES = (*POINT_TO_POINT, *FLAT, *OTHERS.split())
 
-_coalescing: dict[dist.ProcessGroup, "Works"] = {}
+_coalescing: dict[dist.ProcessGroup, Works] = {}
 
 
 class Works(list):
