@@ -65,6 +65,7 @@ class DataConfig:
     answer_column: str | None = setting(None, "The answer's column, where it has no usual name.")
     language_column: str | None = setting(None, "The column of the question's language, where it has no usual name.")
     context_column: str | None = setting(None, "A column that goes before the question, where it has no usual name.")
+    id_column: str | None = setting(None, "The column that a problem's translations share, where it has no usual name.")
     limit: int | None = setting(None, "Train on a fixed random subset of this many problems.", at_least=1)
     validation: str | None = setting(
         None, "Held-out problems: a source like those above, or a share of them such as 0.05."
