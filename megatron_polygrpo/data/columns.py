@@ -89,8 +89,6 @@ def _named(role: str, config: DataConfig) -> str | None:
 
 def _wanted(role: str, config: DataConfig) -> Sequence[str]:
     named = _named(role, config)
-    if role == "context" and config.version == 1:
-        return []
     return [named] if named else USUAL_NAMES[role]
 
 

@@ -17,7 +17,7 @@ from megatron_polygrpo.base.languages import language_code, writes_decimal_comma
 from megatron_polygrpo.base.records import Problem
 from megatron_polygrpo.base.seeds import derive_seed
 from megatron_polygrpo.config.settings import DataConfig
-from megatron_polygrpo.data.choices import ANSWER_KEYS, fitting_keys, read_choices, read_written_choices
+from megatron_polygrpo.data.choices import ANSWER_KEYS, fitting_keys, read_written_choices
 from megatron_polygrpo.data.columns import Column, cell, choose_columns, names_both, unused_prose
 from megatron_polygrpo.data.files import file_format, with_numbers
 from megatron_polygrpo.data.layouts import (
@@ -50,7 +50,6 @@ class Reading:
 
     name: str
     columns: dict[str, Column]
-    version: int  # data.version
     answer_key: str = "label"  # how an answer names its choice
     problems: list[Problem] = field(default_factory=list)
     remarks: Counter[str] = field(default_factory=Counter)
@@ -71,7 +70,7 @@ def read_sources(config: DataConfig, keep_columns: bool = False) -> Iterator[Rea
     if not config.train:
         raise UserError("Set data.train to a file, a folder, a glob or a Hub id.")
     for entry in config.train:
-        for source in find_sources(entry, lambda cells: names_both(cells, config), config.version):
+        for source in find_sources(entry, lambda cells: names_both(cells, config)):
             yield _read(source, config, keep_columns)
 
 
@@ -112,11 +111,11 @@ def _read(source: Source, config: DataConfig, keep_columns: bool) -> Reading:
     if not sample:
         raise UserError(f"{source.name} has no rows.")
     rows = [row for _, row in sample]
-    reading = Reading(source.name, choose_columns(rows, config, source.name), config.version)
+    reading = Reading(source.name, choose_columns(rows, config, source.name))
     if unused := unused_prose(rows, reading.columns):
         remedy = "If one belongs before the question, name it in data.context_column."
         log.warning("%s: columns of prose that are left unused: %s. %s", source.name, ", ".join(unused), remedy)
-    if "choices" in reading.columns and config.version > 1:
+    if "choices" in reading.columns:
         reading.answer_key = _answer_key(rows, reading)
     for place, row in chain(sample, source.rows):
         try:
@@ -159,7 +158,7 @@ def _problem(row: dict[str, Any], place: str, reading: Reading, source_language:
         raise UnusableRow("without a question")
     if "context" in columns and (context := text_of(cell(row, columns["context"]), "context")) not in question:
         question = f"{context} {question}"
-    if reading.version > 1 and has_format_instruction(question):
+    if has_format_instruction(question):
         whole, question = question, without_format_instruction(question)
         outcome = "which is taken off" if question != whole else "it seems, which could not be taken off"
         reading.remark(f"with an instruction on the answer's format, {outcome}", place)
@@ -179,15 +178,10 @@ def _problem(row: dict[str, Any], place: str, reading: Reading, source_language:
 
 def _options(value: Any, answer: str, reading: Reading) -> tuple[str, str]:
     """The lines that follow the question, and the answer as one of their labels."""
-    label: str | None
-    if reading.version == 1:
-        choices = read_choices(value)
-        label = answer if answer in choices else None
-    else:
-        choices = read_written_choices(value)
-        label = ANSWER_KEYS[reading.answer_key](answer, choices)
-        if not choices and isinstance(value, str) and value.strip(" []"):
-            return f"\n{text_of(value, 'choice')}", answer
+    choices = read_written_choices(value)
+    label = ANSWER_KEYS[reading.answer_key](answer, choices)
+    if not choices and isinstance(value, str) and value.strip(" []"):
+        return f"\n{text_of(value, 'choice')}", answer
     if choices and label is None:
         raise UnusableRow(f"whose answer is not a choice's {reading.answer_key}")
     return "".join(f"\n{name}. {option}" for name, option in choices.items()), label or answer
@@ -195,12 +189,10 @@ def _options(value: Any, answer: str, reading: Reading) -> tuple[str, str]:
 
 def _answer(row: dict[str, Any], place: str, reading: Reading, language: str | None, wrapped: bool) -> str:
     column = reading.columns["answer"]
-    answer = read_answer(cell(row, column))
-    if reading.version > 1:
-        answer = plain_answer(answer)
+    answer = plain_answer(read_answer(cell(row, column)))
     if (wrapped or "<<" in answer or column[-1].casefold() in _SOLUTION_COLUMNS) and is_worked_solution(answer):
         solution, answer = answer, closing_number(answer, language)
-        if reading.version > 1 and not is_sure(answer, solution):
+        if not is_sure(answer, solution):
             raise UnusableRow("with a worked solution that marks no answer and does not end in a clear result")
         if answer:
             reading.remark("with a worked solution that marks no answer, so its closing number is taken", place)

@@ -26,16 +26,16 @@ class Source(NamedTuple):
     language: str | None  # what its name suggests
 
 
-def find_sources(entry: str, is_header: IsHeader, version: int = 2) -> Iterator[Source]:
-    if paths := [path for path in local_files(entry) if version > 1 or path.suffix != ".arrow"]:
+def find_sources(entry: str, is_header: IsHeader) -> Iterator[Source]:
+    if paths := local_files(entry):
         for path in paths:
-            yield Source(str(path), read_rows(path, is_header), language_of_path(path, version))
+            yield Source(str(path), read_rows(path, is_header), language_of_path(path))
         return
     hub = _HUB_ID.fullmatch(entry)
     if not hub or file_format(Path(hub["id"])) or Path(hub["id"]).parent.is_dir():
         raise UserError(f"{entry!r} matches no file or folder. A Hub set is named as owner/name:config:split.")
     config = hub["config"] or None
-    yield Source(entry, _hub_rows(hub["id"], config, hub["split"] or "train"), language_of_name(config or "", version))
+    yield Source(entry, _hub_rows(hub["id"], config, hub["split"] or "train"), language_of_name(config or ""))
 
 
 def local_files(entry: str) -> list[Path]:

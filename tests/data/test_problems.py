@@ -296,13 +296,6 @@ def test_the_layouts_of_public_sets(name, first, count):
     assert (problems[0], len(problems)) == (first, count)
 
 
-def test_a_run_of_the_first_release_reads_rows_as_it_did():
-    names = ("body_and_question.jsonl", "options_as_text.jsonl", "own_format_instruction.parquet")
-    names += ("placeholder_answers.jsonl", "three_letter_folders", "unit_in_brackets.jsonl")
-    problems = load_problems(DataConfig(train=[str(SAMPLES / name) for name in names], version=1))
-    assert fingerprint(problems) == "06f6d05af58fe7b462a4c7eadd89b43a"  # as 0.1.0 computes it
-
-
 @pytest.mark.parametrize(
     "asked",
     [
