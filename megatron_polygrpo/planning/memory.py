@@ -149,7 +149,7 @@ def resident_while_sampling(config: Config, arch: Architecture, gpu_bytes: int) 
 
 def _resident(config: Config, arch: Architecture, on_host: tuple[str, ...]) -> int:
     """A sleeping learner, with the largest bucket of weights, its flat copy and the next."""
-    bucket = max(config.rollout.bucket_mib << 20, arch.vocab * arch.hidden * itemsize(config))
+    bucket = max((config.rollout.bucket_mib or 512) << 20, arch.vocab * arch.hidden * itemsize(config))
     if not colocated(config):
         return 2 * bucket
     stays = {"weights", "reference", "optimizer"}.difference(on_host)

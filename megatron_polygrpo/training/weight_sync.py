@@ -53,7 +53,7 @@ class WeightSync:
         for name, fused in self.sender.expect(list(state.weights)).items():
             waves.setdefault(parts[fused], {})[name] = math.prod(state.weights[name].sources[name]) * itemsize
             parts[fused] += 1
-        self.waves = [buckets(sizes, self.config.rollout.bucket_mib << 20) for sizes in waves.values()]
+        self.waves = [buckets(sizes, (self.config.rollout.bucket_mib or 512) << 20) for sizes in waves.values()]
         self.travelling: dict[str, Tensor] = {}  # kept alive while the next bucket is gathered
 
     def verify_weight_sync(self, version: str) -> None:
