@@ -9,7 +9,7 @@ import pytest
 from megatron_polygrpo import cli
 from megatron_polygrpo.config.reading import TYPES, apply_overrides
 from megatron_polygrpo.config.settings import Config
-from tests.generated import generated
+from tools.generate import generated
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -79,4 +79,4 @@ def test_pages_that_messages_name_exist_and_the_readme_lists_every_page():
 
 def test_generated_files_are_current():
     for path, text in generated().items():
-        assert path.read_text() == text, "run python -m tests.generated"
+        assert path.read_text() == text, "run python tools/generate.py"

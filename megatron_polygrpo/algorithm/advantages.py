@@ -6,15 +6,14 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from megatron_polygrpo.base.records import Group, Sample
+from megatron_polygrpo.base.records import Group, Sample, are_equal
 from megatron_polygrpo.base.seeds import derive_seed
 from megatron_polygrpo.config.settings import Config
 
 
 def group_advantages(rewards: Sequence[float], scaled: bool = True) -> list[float]:
     """Each reward less the mean; `scaled`, over the sample standard deviation."""
-    # Sums such as 0.1 + 0.2 and 0.3 differ by rounding alone, which dividing by the spread would blow up.
-    if math.isclose(min(rewards), max(rewards), rel_tol=1e-12, abs_tol=1e-12):
+    if are_equal(rewards):  # dividing by the spread would blow up their rounding
         return [0.0] * len(rewards)
     mean = math.fsum(rewards) / len(rewards)
     spread = math.sqrt(statistics.fmean((reward - mean) ** 2 for reward in rewards) * len(rewards) / (len(rewards) - 1))
@@ -26,7 +25,8 @@ def kl_weight(index: int, groups: int, keep: float, seed: int, step: int) -> flo
 
     They are evenly spaced from a random start, so every step has its share, and at least one.
     """
-    keep, start = max(keep, 1 / groups), random.Random(derive_seed("tied", seed, step)).random()
+    keep = max(keep, 1 / groups)
+    start = random.Random(derive_seed("tied", seed, step)).random()
     is_kept = math.floor(start + (index + 1) * keep) > math.floor(start + index * keep)
     return 1 / keep if is_kept else 0.0
 
@@ -35,7 +35,7 @@ def group_samples(config: Config, group: Group, step: int) -> list[Sample]:
     """As the learner takes them."""
     train = config.train
     kl = kl_weight(group.index, train.questions_per_step, config.kl_share, config.run.seed, step)
-    if group.tied:  # it has no policy gradient, so the KL term is all of its loss
+    if not group.has_gradient:  # the KL term is all of its loss
         weight, kl_scale = kl, 1.0
     else:
         weight, kl_scale = 1.0, kl if train.thin_reference else 1.0
@@ -43,12 +43,22 @@ def group_samples(config: Config, group: Group, step: int) -> list[Sample]:
     for response, advantage in zip(group.responses, group.advantages, strict=True):
         done = response.completion
         masked = config.method.mask_truncated and done.truncated
-        fields = (advantage, 0.0 if masked else weight, group.index, kl_scale, masked)
-        samples.append(Sample(response.prompt.tokens, done.tokens, done.logprobs, *fields))
+        sample = Sample(
+            prompt=response.prompt.tokens,
+            response=done.tokens,
+            logprobs=done.logprobs,
+            advantage=advantage,
+            weight=0.0 if masked else weight,
+            group=group.index,
+            kl_scale=kl_scale,
+            masked=masked,
+            stale=done.stale,
+        )
+        samples.append(sample)
     return samples
 
 
 def fill_with_untied(groups: Sequence[Group], wanted: int) -> list[Group]:
-    """Dynamic sampling: the first untied groups, numbered anew. Tied ones make up any shortfall."""
-    chosen = sorted(groups, key=lambda group: (group.tied, group.index))[:wanted]
+    """Dynamic sampling: the first mixed groups, numbered anew. Untied and then tied ones make up any shortfall."""
+    chosen = sorted(groups, key=lambda group: (not group.is_mixed, group.tied, group.index))[:wanted]
     return [replace(group, index=index) for index, group in enumerate(chosen)]

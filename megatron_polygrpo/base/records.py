@@ -1,12 +1,19 @@
 """What flows through a step: problem, prompt, completion, graded response, group."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 _NO_COLUMNS: Mapping[str, Any] = {}  # shared, since there may be millions of problems
+SHAPING_REWARDS = ("format", "language", "overlong")  # they judge how a response is written, and not what it achieves
+
+
+def are_equal(rewards: Sequence[float]) -> bool:
+    """Sums such as 0.1 + 0.2 and 0.3 differ by rounding alone."""
+    return math.isclose(min(rewards), max(rewards), rel_tol=1e-12, abs_tol=1e-12)
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +25,7 @@ class Problem:
     language: str | None = None
     place: str = ""  # the file and row, for messages
     columns: Mapping[str, Any] = field(default_factory=lambda: _NO_COLUMNS, compare=False)  # for custom rewards
+    id: str | None = field(default=None, compare=False)  # from the id column, which its translations may share
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +47,7 @@ class Completion:
     tokens: np.ndarray  # as sampled, the stop token included
     logprobs: np.ndarray
     truncated: bool
+    stale: int = 0  # how many of its first tokens older weights wrote
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,10 +80,15 @@ class Response:
     def reward(self) -> float:
         return sum(self.rewards.values())
 
+    @property
+    def outcome(self) -> float:
+        """What it earned for accuracy and from custom rewards."""
+        return sum(value for name, value in self.rewards.items() if name not in SHAPING_REWARDS)
+
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """The responses to one question. It is tied if they all earned the same."""
+    """The responses to one question."""
 
     index: int  # the question's place in its step
     problem: Problem
@@ -83,7 +97,18 @@ class Group:
 
     @property
     def tied(self) -> bool:
-        return not any(self.advantages)
+        """Whether every response earned the same."""
+        return are_equal([response.reward for response in self.responses])
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether some responses solved the problem better than others, which is what refills look for."""
+        return not are_equal([response.outcome for response in self.responses])
+
+    @property
+    def has_gradient(self) -> bool:
+        """From the policy term. Without one, only the KL term is left."""
+        return any(self.advantages)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +123,7 @@ class Sample:
     group: int = 0
     kl_scale: float = 1.0  # of its KL term, beside `weight`; at 0 the reference need not score it
     masked: bool = False  # its tokens do not count in a mean over tokens either
+    stale: int = 0  # how many of its first tokens older weights wrote
 
     def __len__(self) -> int:
         """The tokens that the model reads: the last one is only predicted."""

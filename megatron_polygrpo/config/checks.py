@@ -26,6 +26,10 @@ def check_config(config: Config) -> None:
     )
     require(not (rollout.urls and rollout.backend == "embedded"), "rollout.urls needs rollout.backend=sglang.")
     require(not (rollout.urls and rollout.transport == "ipc"), "rollout.urls needs rollout.transport=group or folder.")
+    require(
+        not (rollout.carry_over and config.method.max_refills),
+        "rollout.carry_over learns every group, and method.max_refills drops some. Set one of them to 0.",
+    )
     is_cut = config.eval.top_p < 1 or config.eval.top_k
     require(not is_cut or config.eval.temperature > 0, "eval.top_p and eval.top_k need eval.temperature above 0.")
     for key in config.run.allow_changes:

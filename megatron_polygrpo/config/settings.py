@@ -66,6 +66,16 @@ class DataConfig:
     language_column: str | None = setting(None, "The column of the question's language, where it has no usual name.")
     context_column: str | None = setting(None, "A column that goes before the question, where it has no usual name.")
     id_column: str | None = setting(None, "The column that a problem's translations share, where it has no usual name.")
+    decimal_mark: str = setting(
+        "auto",
+        "Decides a gold answer such as 1.250. At `auto` the file's other answers do.",
+        choices=("auto", "point", "comma"),
+    )
+    choice_answer: str = setting(
+        "auto",
+        "How an answer names its choice. At `auto` the file's rows decide.",
+        choices=("auto", "label", "text", "from-0", "from-1"),
+    )
     limit: int | None = setting(None, "Train on a fixed random subset of this many problems.", at_least=1)
     validation: str | None = setting(
         None, "Held-out problems: a source like those above, or a share of them such as 0.05."
@@ -151,7 +161,9 @@ class MethodConfig:
     scale_advantages: bool = setting(True, "Divide the advantages by their group's standard deviation.")
     mask_truncated: bool = setting(False, "A response that was cut off counts in its group's mean, but has no loss.")
     max_refills: int = setting(
-        0, "Dynamic sampling: draw up to this many more batches, to fill a step with untied groups.", at_least=0
+        0,
+        "Dynamic sampling: draw up to this many more batches, to fill a step with groups of mixed accuracy.",
+        at_least=0,
     )
     beta: float = setting(0.001, "The weight of the KL to the starting model. At 0 none is loaded.", at_least=0)
     importance_cap: float = setting(2.0, "The cap on the per-token weight learner / sampler.", at_least=1)
@@ -306,11 +318,17 @@ class RolloutConfig:
         "How weights reach the servers. `auto` is `ipc` on shared GPUs and otherwise `group`.",
         choices=("auto", "group", "folder", "ipc"),
     )
-    bucket_mib: int = setting(512, "Weights travel in buckets of this size, or of one tensor.", at_least=1)
+    bucket_mib: int | None = setting(
+        None,
+        "Weights travel in buckets of this size, or of one tensor. Unset, as large as the plan has room for.",
+        at_least=1,
+    )
     memory_fraction: float | None = setting(
         None, "A server's share of its GPU for weights and cache. Unset, what the learner leaves.", above=0, at_most=1
     )
-    python: str | None = setting(None, "The Python of SGLang's environment. Unset, it is this one.")
+    python: str | None = setting(
+        None, "The Python of SGLang's environment. Unset, the one that `tools/env --gpu` installs, or else this one."
+    )
     server_args: list[str] = setting([], "Further arguments for each server.")
     urls: list[str] = setting([], "Attach to these running servers and start none.")
     startup_seconds: float = setting(1800.0, "How long a server may take to start.", above=0)
@@ -322,6 +340,14 @@ class RolloutConfig:
         "At 1, the next step is sampled while this one is learned, by weights one step old.",
         at_least=0,
         at_most=1,
+        fixed=Fixed.STUDY,
+    )
+    carry_over: float = setting(
+        0.0,
+        "The share of groups that may [finish in a later step](method.md#carrying-groups-over). "
+        "At 0 a step waits for all.",
+        at_least=0,
+        at_most=0.5,
         fixed=Fixed.STUDY,
     )
     max_restarts: int = setting(3, "How often one step may restart its samplers.", at_least=0)

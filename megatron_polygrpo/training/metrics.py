@@ -34,4 +34,11 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
     metrics |= {f"rewards/{name}": fmean(r.rewards[name] for r in responses) for name in responses[0].rewards}
     for name, value in PER_RESPONSE.items():
         metrics |= {f"{name}/{code}": fmean(map(value, theirs)) for code, theirs in sorted(by_language.items())}
+    metrics["stale_tokens"] = _stale_share(responses)
+    metrics |= {f"stale_tokens/{code}": _stale_share(theirs) for code, theirs in sorted(by_language.items())}
     return metrics | language_metrics(groups)
+
+
+def _stale_share(responses: Sequence[Response]) -> float:
+    completions = [response.completion for response in responses]
+    return sum(done.stale for done in completions) / sum(len(done.tokens) for done in completions)

@@ -83,3 +83,10 @@ def test_an_evaluation_at_top_k_1_is_greedy(toy, tmp_path):
         == responses("p", hot, "eval.top_p=1e-6")
         != responses("all", hot)
     )
+
+
+def test_refills_go_on_while_only_the_length_penalty_tells_responses_apart(train, tmp_path):
+    settings = ["reward.custom=[]", "reward.accuracy=1", "reward.overlong_share=1", "rollout.max_new_tokens=100"]
+    train(tmp_path / "run", "variants/dapo", *settings, "method.max_refills=2", "train.steps=1")
+    (step,) = tiny.metrics(tmp_path / "run")
+    assert step["accuracy"] == 0 and step["tied"] < 0.5 and step["groups"] == 12

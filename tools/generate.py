@@ -1,4 +1,4 @@
-"""Writes the files that are made from others: docs/configuration.md's table and launch/*.sbatch. Run it as a module."""
+"""Writes the files that are made from others: docs/configuration.md's table and launch/*.sbatch."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ from megatron_polygrpo.config.settings import Config, settings
 from megatron_polygrpo.launch.sbatch import BODY
 
 ROOT = Path(__file__).parents[1]
-MARK = "<!-- python -m tests.generated writes the rest from config/settings.py. -->\n"
+MARK = "<!-- python tools/generate.py writes the rest from config/settings.py. -->\n"
 HEADER = """\
 #!/usr/bin/env bash
 # To edit by hand; `polygrpo submit` writes the same for you. Take the sizes from `polygrpo plan`.
