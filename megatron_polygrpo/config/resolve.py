@@ -3,11 +3,14 @@
 import math
 import os
 import shutil
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 from megatron_polygrpo.base.errors import require
-from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.config.settings import Config, RolloutConfig
+
+BUNDLED_SGLANG = Path(sys.prefix, "sglang", "bin", "python")  # where `tools/env --gpu` installs it
 
 
 def resolve_auto(config: Config, device: str) -> None:
@@ -17,7 +20,8 @@ def resolve_auto(config: Config, device: str) -> None:
     if train.precision == "auto":
         train.precision = "bf16" if on_gpu else "fp32"
     if rollout.backend == "auto":
-        rollout.backend = "sglang" if rollout.urls or rollout.python or find_spec("sglang") else "embedded"
+        is_installed = find_spec("sglang") or (on_gpu and BUNDLED_SGLANG.exists())
+        rollout.backend = "sglang" if rollout.urls or rollout.python or is_installed else "embedded"
     if rollout.placement == "auto":
         rollout.placement = "shared" if on_gpu and not rollout.urls else "separate"
     if rollout.transport == "auto":
@@ -50,6 +54,13 @@ def count_gpus(config: Config) -> int:
     return gpus
 
 
+def gpu_bytes(device: str) -> int:
+    """The memory of one of this machine's GPUs, or 0 in a run on the CPU."""
+    import torch
+
+    return torch.cuda.get_device_properties(0).total_memory if device == "cuda" else 0
+
+
 def check_sglang(config: Config) -> None:
     """Refuses an SGLang that cannot be found, and makes `rollout.python` absolute."""
     if starts_servers(config) and (python := config.rollout.python):
@@ -57,7 +68,15 @@ def check_sglang(config: Config) -> None:
         require(bool(found), f"rollout.python={python} is not a program.")
         config.rollout.python = str(Path(str(found)).absolute())
     elif starts_servers(config):
-        require(bool(find_spec("sglang")), "SGLang is not installed here. Set rollout.python to its environment's.")
+        require(
+            BUNDLED_SGLANG.exists() or bool(find_spec("sglang")),
+            "SGLang is not installed here. Put `tools/env --gpu` before the command, or set rollout.python.",
+        )
+
+
+def sglang_python(rollout: RolloutConfig) -> str:
+    """The default is never stored, so a run can move to another installation or into a container."""
+    return rollout.python or (str(BUNDLED_SGLANG) if BUNDLED_SGLANG.exists() else sys.executable)
 
 
 def starts_servers(config: Config) -> bool:

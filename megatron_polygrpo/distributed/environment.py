@@ -12,12 +12,14 @@ def learner_environment(config: Config, given: Mapping[str, str]) -> dict[str, s
     """`config` may still hold `auto`."""
     rollout = config.rollout
     defaults = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # Megatron orders its overlapped collectives by it
+    # torch's new NCCL backend makes every group's buffers at once, used or not, and SGLang keeps the old one.
+    given = {**given, "TORCH_DIST_USE_NCCL2": "0"}
     apart = bool(rollout.urls) or rollout.placement == "separate"
     if rollout.backend == "embedded":
-        return defaults | dict(given)
+        return defaults | given
     if apart:
-        return defaults | {"NCCL_CUMEM_ENABLE": "0"} | dict(given)  # as in SGLang: both ends of a broadcast must agree
-    return _without_expandable_segments(defaults | dict(given))  # a server cannot map such memory
+        return defaults | {"NCCL_CUMEM_ENABLE": "0"} | given  # as in SGLang: both ends of a broadcast must agree
+    return _without_expandable_segments(defaults | given)  # a server cannot map such memory
 
 
 def server_environment(given: Mapping[str, str]) -> dict[str, str]:

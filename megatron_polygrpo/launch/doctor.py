@@ -3,9 +3,9 @@
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
+from ctypes.util import find_library
 from dataclasses import replace
 from importlib import metadata
 from importlib.util import find_spec
@@ -17,12 +17,18 @@ from filelock import FileLock
 from packaging.requirements import Requirement
 
 from megatron_polygrpo.base.errors import UserError
+from megatron_polygrpo.base.hub import is_on_hub
+from megatron_polygrpo.config.resolve import sglang_python
+from megatron_polygrpo.launch.slurm import stored_bytes
+from megatron_polygrpo.models.locate import find_architecture, shipped_shape
+from megatron_polygrpo.planning.plan import for_cluster, make_plan
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.learner.runtime import load_transformer_engine
 from megatron_polygrpo.planning.cards import precision_problem
-from megatron_polygrpo.rollout.sglang_install import SUPPORTED, inspect_sglang, nvcc_problem
+from megatron_polygrpo.rollout.sglang_install import SGLANG_VERSION, inspect_sglang, nvcc_problem
 
-LITTLE_DISK = 20 << 30
+INFINIBAND = Path("/sys/class/infiniband")
+VERBS_DRIVERS = Path("/etc/libibverbs.d")
 
 
 class Finding(NamedTuple):
@@ -42,12 +48,14 @@ def examine(config: Config) -> Iterator[Finding]:
     yield from _gpus(config, on_gpu)
     yield _transformer_engine(on_gpu)
     yield _apex()
-    yield _sglang(rollout.python, needed=serves or bool(rollout.python))
+    yield _sglang(sglang_python(rollout), needed=serves or bool(rollout.python))
     if on_gpu and serves:
         problem = nvcc_problem()
         yield Finding("problem", "nvcc", problem) if problem else Finding("ok", "nvcc", "Found.")
+    if on_gpu and any(INFINIBAND.glob("*")):
+        yield _infiniband()
     yield _slurm()
-    yield _disk(Path(config.run.dir or "runs").expanduser())
+    yield _disk(Path(config.run.dir or "runs").expanduser(), _planned_disk(config))
 
 
 def installed_version(package: str) -> str | None:
@@ -92,12 +100,11 @@ def _gpus(config: Config, needed: bool) -> Iterator[Finding]:
 def _transformer_engine(needed: bool) -> Finding:
     subject, found = "Transformer Engine", installed_version("transformer-engine")
     if not found and not needed:
-        return Finding("note", subject, "Not installed. GPUs need it: see docs/gpu.md.")
+        return Finding("note", subject, "Not installed. GPUs need it, and `tools/env --gpu` installs it.")
     try:
         load_transformer_engine()
     except UserError as error:
-        # A login node has no driver for it to load.
-        return Finding("problem" if needed or "cuBLAS" in str(error) else "note", subject, str(error))
+        return Finding("problem" if needed else "note", subject, str(error))
     return Finding("ok", subject, str(found))
 
 
@@ -114,16 +121,21 @@ def _apex() -> Finding:
     return Finding("problem", "apex", "This is PyPI's apex, an unrelated web toolkit. Run: pip uninstall apex")
 
 
-def _sglang(python: str | None, needed: bool) -> Finding:
-    found = inspect_sglang(python and os.path.expanduser(python)).version  # noqa: PTH111
+def _sglang(python: str, needed: bool) -> Finding:
+    found = inspect_sglang(os.path.expanduser(python)).version  # noqa: PTH111
+    remedy = "Put `tools/env --gpu` before the command, or set rollout.python."
     if not found:
-        remedy = "Run pip install sglang==0.5.17 in an environment of its own, and set rollout.python."
-        return Finding(
-            "problem" if needed else "note", "SGLang", f"Not installed for {python or sys.executable}. {remedy}"
-        )
-    if not SUPPORTED.contains(found, prereleases=True):
-        return Finding("problem", "SGLang", f"{found} is not supported. Run: pip install 'sglang{SUPPORTED}'")
+        return Finding("problem" if needed else "note", "SGLang", f"Not installed for {python}. {remedy}")
+    if found.partition("+")[0] != SGLANG_VERSION:
+        return Finding("problem", "SGLang", f"{found} is not supported; {SGLANG_VERSION} is. {remedy}")
     return Finding("ok", "SGLang", found)
+
+
+def _infiniband() -> Finding:
+    if find_library("ibverbs") and any(VERBS_DRIVERS.glob("*.driver")):
+        return Finding("ok", "InfiniBand", "Its libraries are installed.")
+    remedy = "Install rdma-core and ibverbs-providers."
+    return Finding("problem", "InfiniBand", f"The node has it but not its libraries, so NCCL would use TCP. {remedy}")
 
 
 def _slurm() -> Finding:
@@ -134,15 +146,29 @@ def _slurm() -> Finding:
     return Finding("note", "Slurm", "sinfo gets no answer, so `submit` will fail here. Try a login node.")
 
 
-def _disk(folder: Path) -> Finding:
+def _planned_disk(config: Config) -> int | None:
+    """What the run has yet to write. None where the model's shape is not known without a download."""
+    path = config.model.path
+    if not path or (is_on_hub(path) and not shipped_shape(path)):
+        return None
+    config = replace(config, train=replace(config.train, precision="auto"))  # `_gpus` judges the precision
+    plan = make_plan(for_cluster(config), find_architecture(config.model))
+    return plan.disk - (stored_bytes(Path(config.run.dir).expanduser()) if config.run.dir else 0)
+
+
+def _disk(folder: Path, needed: int | None) -> Finding:
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     try:
         with tempfile.TemporaryDirectory(dir=nearest) as trial, FileLock(Path(trial) / "lock", timeout=2):
             free = shutil.disk_usage(trial).free
     except (OSError, NotImplementedError) as error:
         return Finding("problem", "Disk", f"Files in {nearest} cannot be written and locked: {error}. Set run.dir.")
-    found = f"{free / 2**30:.0f} GiB free in {nearest}. `polygrpo plan` says what a run needs."
-    return Finding("ok" if free > LITTLE_DISK else "note", "Disk", found)
+    found = f"{free / 2**30:,.0f} GiB free in {nearest}."
+    if needed is None:
+        return Finding("ok", "Disk", f"{found} Name a config to compare that with what its run needs.")
+    if needed > free:
+        return Finding("problem", "Disk", f"{found} The run needs {needed / 2**30:,.0f} more. Set another run.dir.")
+    return Finding("ok", "Disk", f"{found} The run needs {max(0, needed) / 2**30:,.0f}.")
 
 
 def _output(command: list[str]) -> str:

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from megatron_polygrpo.base.errors import require
 from megatron_polygrpo.config.reading import as_overrides
-from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.config.settings import ClusterConfig, Config
 from megatron_polygrpo.distributed.processes import POLYGRPO
 from megatron_polygrpo.planning.cards import GIB
 from megatron_polygrpo.planning.plan import Plan
 
 BODY = Path(__file__).with_name("job.sh")
+MEMORY_MARGIN = 1.3
 LONGEST_LEAD = 65535  # Slurm's limit
 # A container's own folders are read-only or do not last, and a requeued job would compile its kernels again.
 KERNEL_CACHES = (
@@ -52,6 +53,7 @@ def script(
         cases = (line for number, run in enumerate(runs) for line in (f"{number})", *run, ";;"))
         runs = [["case $SLURM_ARRAY_TASK_ID in", *cases, "esac"]]
     caches = {"HF_HOME": constants.HF_HOME, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
+    caches["HF_DATASETS_CACHE"] = os.environ.get("HF_DATASETS_CACHE") or f"{constants.HF_HOME}/datasets"
     if cluster.container:
         kernels = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "polygrpo"
         caches |= dict.fromkeys(KERNEL_CACHES, str(kernels))
@@ -111,12 +113,18 @@ def _options(configs: Sequence[Config], plans: Sequence[Plan], name: str, lead: 
         "ntasks-per-node": 1,
         "gres": gpus if configs[0].run.device == "cuda" else None,
         "cpus-per-task": cluster.cpus_per_slot * per_node,
-        "mem": f"{math.ceil(max(plan.host for plan in plans) / GIB)}G",
+        "mem": f"{_memory_gib(cluster, max(plan.host for plan in plans))}G",
         "signal": f"B:USR1@{lead}",
         "output": log_name(configs),
         "open-mode": "append",
     }
     return [*(f"--{key}={value}" for key, value in options.items() if value), "--requeue", *cluster.directives]
+
+
+def _memory_gib(cluster: ClusterConfig, planned: int) -> int:
+    """Slurm kills a job that passes its request, and the plan is an estimate."""
+    wanted = math.ceil(MEMORY_MARGIN * planned / GIB)
+    return min(wanted, cluster.node_memory_gib or wanted)
 
 
 def _command(configs: Sequence[Config], caches: list[str]) -> list[str]:

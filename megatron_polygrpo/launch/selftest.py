@@ -12,17 +12,17 @@ import torch
 
 from megatron_polygrpo.base.errors import require
 from megatron_polygrpo.base.files import is_listed
-from megatron_polygrpo.base.hub import is_on_hub
 from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.config.reading import apply_overrides, as_overrides
+from megatron_polygrpo.config.resolve import sglang_python
 from megatron_polygrpo.config.settings import Config, TrainConfig
 from megatron_polygrpo.distributed.processes import run_polygrpo
 from megatron_polygrpo.distributed.signals import catch_stop_signals
 from megatron_polygrpo.launch.doctor import installed_version
 from megatron_polygrpo.launch.selftest_checks import check_run
 from megatron_polygrpo.launch.slurm import submit_runs, wait_for_job
-from megatron_polygrpo.launch.toy_task import toy_settings
-from megatron_polygrpo.models.locate import find_architecture, shipped_shape
+from megatron_polygrpo.launch.toy_task import toy_settings, toy_shape
+from megatron_polygrpo.models.locate import find_architecture
 from megatron_polygrpo.rollout.sglang_install import inspect_sglang
 
 log = logging.getLogger(__name__)
@@ -35,25 +35,28 @@ PASSED = "The self-test passed."
 def prepare_selftest(given: Config) -> Config:
     """The config of a toy run in a new folder beside the run's, which is where all the nodes can reach."""
     require(not given.rollout.urls, "The self-test starts servers of its own, for its own model. Unset rollout.urls.")
+    arch = find_architecture(given.model)
     beside = Path(given.run.dir).absolute().parent
     beside.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="selftest-", dir=beside))
     parallel, train = replace(given.parallel, stage_layers=[]), given.train
     config = Config(parallel=parallel, cluster=replace(given.cluster, time="00:45:00"))
-    config.rollout = replace(given.rollout, concurrency=64)
+    config.rollout = replace(given.rollout, concurrency=64, carry_over=0.0)
     config.train = TrainConfig(
         precision=train.precision, fp8_recipe=train.fp8_recipe, recompute=train.recompute, lora_rank=train.lora_rank
     )
-    task = toy_settings(folder, _model_type(given), math.lcm(parallel.tp, given.rollout.tp), parallel.pp)
-    # With nothing clipped or thinned, Adam's first moment holds the very gradient.
+    shape = toy_shape(arch, math.lcm(parallel.tp, given.rollout.tp), parallel.pp)
     settings = [
+        *toy_settings(folder, shape, "lottery", parallel.dp, given.run.seed),
         f"run.device={given.run.device}",
         f"train.steps={STEPS}",
+        # With nothing clipped or thinned, Adam's first moment holds the very gradient.
         "train.max_grad_norm=1e9",
         "train.tied_keep=1",
+        "checkpoint.every=1",
+        f"checkpoint.keep={STEPS}",
     ]
-    settings += ["train.micro_batch_tokens=512", "checkpoint.every=1", f"checkpoint.keep={STEPS}"]
-    return apply_overrides(config, [*task, *settings])
+    return apply_overrides(config, settings)
 
 
 def run_selftest(config: Config) -> bool:
@@ -93,14 +96,8 @@ def versions(config: Config) -> str:
     """For a bug report."""
     packages = ("megatron-polygrpo", "torch", "megatron-core", "transformer-engine", "transformers")
     found = {name: installed_version(name) for name in packages}
-    found |= {"sglang": inspect_sglang(config.rollout.python).version, "Python": platform.python_version()}
+    found |= {"sglang": inspect_sglang(sglang_python(config.rollout)).version, "Python": platform.python_version()}
     if config.run.device != "cpu" and torch.cuda.is_available():
         found |= {"CUDA": torch.version.cuda, "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
         found |= {"on": f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"}
     return f"{'':8}{'Versions':13}" + ", ".join(f"{name} {version}" for name, version in found.items() if version)
-
-
-def _model_type(config: Config) -> str:
-    """The model's own family, where that is known with no download."""
-    is_unknown = is_on_hub(config.model.path) and not shipped_shape(config.model.path)
-    return "qwen2" if is_unknown else find_architecture(replace(config.model, revision=None)).model_type

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,14 +18,35 @@ from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.learner.sampler_gap import gap_limit
 from megatron_polygrpo.models.architecture import Architecture
 from megatron_polygrpo.models.checkpoint_format import Checkpoint, moment_name
-from megatron_polygrpo.models.locate import locate_model
+from megatron_polygrpo.models.locate import Model, locate_model
 from megatron_polygrpo.models.pieces import read_tensor
 from megatron_polygrpo.models.weight_map import trained_weights
 from megatron_polygrpo.planning.cards import GIB
 from megatron_polygrpo.planning.memory import worst_stage
 
-# The relative error of the worst tensor's gradient: several times what rounding gives.
-GRADIENT_LIMITS = {"fp32": 0.005, "bf16": 0.08, "fp8": 0.4}
+
+class GradientError(NamedTuple):
+    """Of the worst tensor, relative to its right gradient."""
+
+    distance: float
+    scale: float  # the part along the right gradient. Rounding is noise and leaves little there; most faults do not.
+
+    def within(self, limit: GradientError) -> bool:
+        return self.distance < limit.distance and self.scale < limit.scale
+
+    def against(self, limit: GradientError) -> str:
+        return (
+            f"{self.distance:.2g} from Transformers' (limit {limit.distance}), "
+            f"and {self.scale:.2g} in scale (limit {limit.scale})."
+        )
+
+
+GRADIENT_LIMITS = {
+    "fp32": GradientError(0.005, 0.005),
+    "bf16": GradientError(0.08, 0.03),
+    "fp8": GradientError(0.4, 0.12),
+}
+LEAST_KEPT = 0.9  # of an adapter's change, once it is merged
 
 
 class Check(NamedTuple):
@@ -54,15 +75,20 @@ def check_run(run: RunFolder) -> Iterator[Check]:
     )
     yield _check(gap + drift < limit, "Log-probs", text)
     error = _gradient_error(config, start.arch, 1, gradient)
-    yield _check(error < most, "Gradients", f"The worst tensor's is {error:.2g} from Transformers' (limit {most}).")
+    yield _check(error.within(most), "Gradients", f"The worst tensor's is {error.against(most)}")
 
     drift, gradient = _replay(config, run.earlier_export(last - 1), run.rollout_file(last))
     stale, _ = _replay(config, start.folder, run.rollout_file(last))
     text = f"Checksums agree. The sampler is {drift:.2g} from the trained model, and {stale:.2g} from the starting one."
     yield _check(drift < min(limit, stale / 2), "Weight sync", text)
     error = _gradient_error(config, start.arch, last, gradient)
-    text = f"After it, Adam's state and the next gradient are {error:.2g} from Transformers' (limit {most})."
-    yield _check(error < most, "Resume", text)
+    text = f"After it, Adam's state and the next gradient are {error.against(most)}"
+    yield _check(error.within(most), "Resume", text)
+
+    if config.train.lora_rank and config.train.precision != "fp32":
+        kept = _share_kept(config, start, last, run.export)
+        text = f"The merged model keeps {kept:.0%} of the changes that are too small for BF16 (at least {LEAST_KEPT:.0%})."
+        yield _check(kept > LEAST_KEPT, "LoRA", text)
 
     if config.run.device == "cuda":
         # Step 1 makes the workspaces. A leak in publishing is a good part of the model at every step.
@@ -81,21 +107,27 @@ def _check(passed: bool, subject: str, text: str) -> Check:
     return Check("ok" if passed else "FAILED", subject, text)
 
 
+def replay_logprobs(model: torch.nn.Module, row: dict[str, Any], temperature: float) -> Tensor:
+    """Of a saved rollout's response, under a Transformers model."""
+    prompt, response = row["prompt_ids"], row["response_ids"]
+    logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(1)[range(len(response)), response]
+
+
 def _replay(config: Config, weights: Path, rollouts: Path) -> tuple[float, dict[str, Tensor]]:
     """How far the sampler's mean log-probs are from this model's, and the policy gradient on those responses."""
-    model, rows = AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32), list(read_json_lines(rollouts))
+    model = _load(weights)
+    rows = list(read_json_lines(rollouts))
     drifts = []
     for row in rows:
-        prompt, response = row["prompt_ids"], row["response_ids"]
-        logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
-        logprob = (logits / config.rollout.temperature).log_softmax(1)[range(len(response)), response].mean()
+        logprob = replay_logprobs(model, row, config.rollout.temperature).mean()
         (-row["advantage"] * logprob / len(rows)).backward()
         drifts.append(abs(logprob.item() - row["mean_logprob"]))
     return fmean(drifts), {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def _gradient_error(config: Config, arch: Architecture, step: int, expected: dict[str, Tensor]) -> float:
-    """Of the worst tensor. The gradient that a step applied shows in how it moved Adam's first moment."""
+def _gradient_error(config: Config, arch: Architecture, step: int, expected: dict[str, Tensor]) -> GradientError:
+    """The gradient that a step applied shows in how it moved Adam's first moment."""
     train, applied = config.train, _stored(config, arch, step, "exp_avg")
     if step > 1:
         before = _stored(config, arch, step - 1, "exp_avg")
@@ -107,10 +139,30 @@ def _gradient_error(config: Config, arch: Architecture, step: int, expected: dic
             for name, down in adapters.items()
             if "lora_A" in name
         }
-    errors = [
-        (applied[name] / (1 - train.adam_beta1) - right).norm() / right.norm() for name, right in expected.items()
-    ]
-    return float(torch.stack(errors).max())
+    errors = []
+    for name, right in expected.items():
+        error = (applied[name] / (1 - train.adam_beta1) - right) / right.norm()
+        errors.append(torch.stack([error.norm(), (error * right).sum().abs() / right.norm()]))
+    return GradientError(*torch.stack(errors).amax(0).tolist())
+
+
+def _share_kept(config: Config, start: Model, step: int, export: Path) -> float:
+    """A real run's changes are mostly under half a BF16 step, so this looks only at those that are."""
+    adapters = {name: matrix.bfloat16().float() for name, matrix in _stored(config, start.arch, step, None).items()}
+    base, merged = (_load(folder).state_dict() for folder in (start.folder, export))
+    scale = config.train.lora_alpha / config.train.lora_rank
+    kept = wanted = 0.0
+    for name in (name.replace(".lora_A", "") for name in adapters if "lora_A" in name):
+        down, up = (adapters[name.replace(".weight", f".lora_{part}.weight")] for part in "AB")
+        change = scale * up @ down
+        is_small = (base[name] + change).bfloat16() == base[name]
+        kept += float(((merged[name] - base[name]) * change.sign())[is_small].sum())
+        wanted += float(change[is_small].abs().sum())
+    return kept / wanted
+
+
+def _load(folder: Path) -> torch.nn.Module:
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 def _stored(config: Config, arch: Architecture, step: int, moment: str | None) -> dict[str, Tensor]:

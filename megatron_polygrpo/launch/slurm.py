@@ -41,7 +41,7 @@ def submit_runs(
             check_sglang(config)
         with claim(Path(config.run.dir)):
             config.model.revision = prepare_inputs(config).start.model.revision
-    needed = sum(plan.disk for plan in plans) - sum(path.stat().st_size for path in folder.rglob("*.distcp"))
+    needed = sum(plan.disk for plan in plans) - stored_bytes(folder)
     free = shutil.disk_usage(folder).free
     require(needed < free, f"The run needs {needed / 2**30:.0f} GiB more in {folder}, which has {free / 2**30:.0f}.")
     write_text(folder / "job.sbatch", script(configs, plans, folder.absolute().name, afterwards, command))
@@ -51,6 +51,11 @@ def submit_runs(
     if result.returncode:
         raise UserError(f"Slurm refused {folder / 'job.sbatch'}: {result.stderr.strip()}")
     return result.stdout.strip().partition(";")[0]
+
+
+def stored_bytes(folder: Path) -> int:
+    """Of the checkpoints in a run or a study, which later ones replace."""
+    return sum(path.stat().st_size for path in folder.rglob("*.distcp"))
 
 
 def wait_for_job(job: str) -> None:

@@ -16,7 +16,7 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
-from torch.nn.attention import varlen
+from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
 from megatron_polygrpo.learner.cpu_layers import Norm, NormLinear, PackedAttention
 from megatron_polygrpo.learner.shared_prefix import SharedPrefixAttention
@@ -35,10 +35,10 @@ class FlashAttention(torch.nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackedSeqParams, **__: Any
     ) -> Tensor:
         """Inputs and output are [tokens, heads, head size]."""
-        repeats = query.shape[1] // key.shape[1]  # torch does not promise grouped queries
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         ends, longest = packed_seq_params.cu_seqlens_q, packed_seq_params.max_seqlen_q
-        return cast(Tensor, varlen.varlen_attn(query, key, value, ends, ends, longest, longest, window_size=CAUSAL))
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # so that a newer card tests the same kernel
+            output = varlen.varlen_attn(query, key, value, ends, ends, longest, longest, window_size=CAUSAL, enable_gqa=True)
+        return cast(Tensor, output)
 
 
 def stack_spec(on_gpu: bool, qk_norm: bool) -> ModuleSpec:

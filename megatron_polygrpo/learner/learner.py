@@ -22,7 +22,7 @@ from megatron_polygrpo.config.settings import Config, MethodConfig
 from megatron_polygrpo.distributed.ranks import COLLECTIVE_TIMEOUT
 from megatron_polygrpo.learner.head import Head
 from megatron_polygrpo.learner.lora import adapters_off
-from megatron_polygrpo.learner.model import build_model, load_weights, mapped_parameters
+from megatron_polygrpo.learner.model import build_model, fp8_off, load_weights, mapped_parameters
 from megatron_polygrpo.learner.optimizer import Optimizer
 from megatron_polygrpo.learner.packing import MicroBatch
 from megatron_polygrpo.learner.passes import micro_batches, run_schedule
@@ -102,7 +102,10 @@ class Learner:
         return self._metrics(samples, norms, step)
 
     def logprobs(self, samples: Sequence[Sample], temperature: float) -> list[np.ndarray]:
-        """Of each sample's response under the current weights, on every rank."""
+        """Of each sample's response under the current weights, on every rank.
+
+        FP8 is off, since these check the samplers, and its noise would hide a wrong model.
+        """
         ends = np.cumsum([len(sample.response) for sample in samples])
         flat = torch.zeros(int(ends[-1]), device=self.device)
         each = flat.tensor_split(ends[:-1].tolist())
@@ -112,13 +115,14 @@ class Learner:
             for number, index in enumerate(batch.members):
                 each[index].copy_(scores.logprobs[batch.member == number])
 
-        run_schedule(self.model, micro_batches(samples, self.config, self.device), finish, backward=False)
+        with fp8_off(self.model):
+            run_schedule(self.model, micro_batches(samples, self.config, self.device), finish, backward=False)
         return np.split(self._sum_over_ranks(flat).cpu().numpy(), ends[:-1])
 
     def _apply(self, samples: Sequence[Sample], step: int) -> float:
         total, tokens = self._sum_over_ranks(self.gap).tolist()
         if tokens and self.on_policy:
-            check_gap(self.config, total / tokens)
+            check_gap(total / tokens, self.config.train, self.config.rollout.temperature)
         return self.optimizer.update(
             learning_rate(self.config.train, step, self.steps), denominator(self.config, samples)
         )

@@ -10,6 +10,8 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.models.lora import round_merged
+from megatron_polygrpo.models.pieces import pieces
 from megatron_polygrpo.models.weight_map import Weight, adapters_of
 
 
@@ -18,8 +20,12 @@ class Adapter(torch.nn.Module):
 
     def __init__(self, linear: torch.nn.Module, weight: Weight, config: Config, epsilon: float) -> None:
         super().__init__()
-        self.tp, self.epsilon, self.enabled = config.parallel.tp, epsilon, True
-        self.rank, self.by_rows = config.train.lora_rank, weight.split == 0
+        self.weight_spec = weight
+        self.tp = config.parallel.tp
+        self.epsilon = epsilon
+        self.enabled = True
+        self.rank = config.train.lora_rank
+        self.by_rows = weight.split == 0
         self.scale = config.train.lora_alpha / self.rank
         like = cast(Tensor, linear.weight)
         self.A, self.B = (_parameter(each, like, self.tp) for each in adapters_of(weight, self.rank))
@@ -34,9 +40,12 @@ class Adapter(torch.nn.Module):
         """[outputs, sources x rank], with zeros where a row meets another projection's A."""
         return (self.B[:, None] * self.owner).flatten(1)
 
-    def merged(self, weight: Tensor) -> Tensor:
+    def merged(self, shard: Tensor) -> Tensor:
         """This rank's shard of the projection, with the adapter added."""
-        return torch.addmm(weight.float(), self.spread_b().float(), self.A.float(), alpha=self.scale).to(weight.dtype)
+        exact = torch.addmm(shard.float(), self.spread_b().float(), self.A.float(), alpha=self.scale)
+        for piece in pieces(self.weight_spec, exact, parallel_state.get_tensor_model_parallel_rank(), self.tp):
+            piece.view.copy_(round_merged(piece.view, shard.dtype, piece.hf, self.weight_spec.sources[piece.hf.name]))
+        return exact.to(shard.dtype)
 
     def _add(self, linear: Any, given: tuple[Tensor], output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         if not self.enabled:

@@ -1,6 +1,7 @@
 """Builds this rank's share of the model as a Megatron HybridModel, and fills it."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 import torch
@@ -91,6 +92,16 @@ def build_model(config: Config, arch: Architecture) -> HybridModel:
         stage = parallel_state.get_pipeline_model_parallel_rank()
         add_adapters(model, stage_weights(arch, stage_layers(arch, config.parallel), stage), config, arch.norm_epsilon)
     return model
+
+
+@contextmanager
+def fp8_off(model: HybridModel) -> Iterator[None]:
+    settings = model.decoder.config
+    fp8, settings.fp8 = settings.fp8, None
+    try:
+        yield
+    finally:
+        settings.fp8 = fp8
 
 
 def mapped_parameters(

@@ -3,6 +3,7 @@
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from megatron_polygrpo.models.architecture import Architecture
 from megatron_polygrpo.models.checkpoint_format import Checkpoint
 from megatron_polygrpo.models.hf_folder import HfFolder, write_shard
 from megatron_polygrpo.models.locate import Model, provenance
-from megatron_polygrpo.models.pieces import Piece, read_tensor
+from megatron_polygrpo.models.pieces import Box, Piece, read_tensor
 from megatron_polygrpo.models.weight_map import Weight, adapters_of, trained_weights, weight_map
 
 
@@ -36,11 +37,39 @@ class FreshAdapters:
         """Nothing is read."""
 
 
+@lru_cache(maxsize=4096)
+def _dither(source: str, axis: int, length: int) -> Tensor:
+    """16 random bits for each row or column. NumPy promises never to change RandomState's stream."""
+    generator = np.random.RandomState(derive_seed("dither", source, axis) % 2**32)
+    return torch.from_numpy(generator.randint(2**16, size=length, dtype=np.int32))
+
+
+def round_merged(exact: Tensor, dtype: torch.dtype, box: Box, shape: tuple[int, ...]) -> Tensor:
+    """Rounds a box of a merged matrix of this shape.
+
+    At usual rates most of an adapter's change is under half a BF16 step, so rounding to the nearest value would undo
+    it. This rounds up with a chance in proportion, which keeps the change on average. The chance is drawn from the
+    value's place, so every layout, sampler and export gets the same model.
+    """
+    if dtype != torch.bfloat16:
+        return exact.to(dtype)
+    rows, columns = (_dither(box.name, axis, shape[axis])[box.slices[axis]].to(exact.device) for axis in (0, 1))
+    bits = (rows[:, None] + columns).bitwise_and_(0xFFFF)  # any two of these are independent
+    bits += exact.float().view(torch.int32)
+    return bits.bitwise_and_(-0x10000).view(torch.float32).to(dtype)
+
+
 class Merged:
     """A `WeightSource` of a LoRA checkpoint's whole model: its base, with the adapters added."""
 
-    def __init__(self, adapters: Checkpoint, base: HfFolder | Checkpoint | Merged, arch: Architecture) -> None:
-        self.adapters, self.base, self.manifest = adapters, base, adapters.manifest
+    def __init__(
+        self, adapters: Checkpoint, base: HfFolder | Checkpoint | Merged, arch: Architecture, stochastic: bool = True
+    ) -> None:
+        """Without `stochastic` it rounds to the nearest value, as it did for adapters trained on top of it by 0.2.0."""
+        self.adapters = adapters
+        self.base = base
+        self.manifest = adapters.manifest
+        self.stochastic = stochastic
         self.rank = self.manifest["lora"]["rank"]
         self.scale = self.manifest["lora"]["alpha"] / self.rank
         self.weights = {weight.name: weight for weight in weight_map(arch)}
@@ -56,7 +85,9 @@ class Merged:
         if adapters_of(weight, self.rank):
             (down, up), (rows, columns) = self._pair(weight.name, piece.hf.name), piece.hf.slices
             # In fp64, so that a row alone rounds as it does in the whole matrix: fingerprints depend on that.
-            values = values.double().addmm_(up[rows], down[:, columns], alpha=self.scale).to(values.dtype)
+            exact = values.double().addmm_(up[rows], down[:, columns], alpha=self.scale)
+            shape = weight.sources[piece.hf.name]
+            values = round_merged(exact, values.dtype, piece.hf, shape) if self.stochastic else exact.to(values.dtype)
         piece.view.copy_(values)
 
     def verify(self) -> None:

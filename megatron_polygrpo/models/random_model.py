@@ -26,14 +26,14 @@ def write_byte_tokenizer(folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def write_random_model(folder: Path, shape: dict[str, Any], dtype: torch.dtype, spread: float = 0.02) -> Model:
+def write_random_model(folder: Path, shape: dict[str, Any], dtype: torch.dtype, spread: float = 0.02, seed: int = 0) -> Model:
     """`shape` is its config.json. Drawing every weight would take minutes at 7B, so one stretch of noise repeats."""
     folder.mkdir(parents=True)
     write_json(folder / "config.json", shape | {"bos_token_id": BYTE_TOKENS - 3, "eos_token_id": BYTE_TOKENS - 1})
     write_byte_tokenizer(folder)
     model = locate_model(str(folder))
     shapes = {name: size for weight in weight_map(model.arch) for name, size in weight.sources.items()}
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     noise = (torch.randn(10_000_019, generator=generator) * spread).to(dtype)  # a prime, so that no two rows are alike
 
     def tensor(name: str) -> Tensor:

@@ -8,7 +8,7 @@ from megatron_polygrpo.config.resolve import colocated, concurrency, replicas, s
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.models.architecture import Architecture, prompt_limit, stage_layers
 from megatron_polygrpo.models.weight_map import stage_weights
-from megatron_polygrpo.planning.cards import CARDS, GIB, HOPPER
+from megatron_polygrpo.planning.cards import GIB
 
 # CUDA's context, NCCL's buffers and fragmentation; a server also keeps its CUDA graphs and activations.
 LEARNER_OVERHEAD, SAMPLER_OVERHEAD = 4 * GIB, 6 * GIB
@@ -90,8 +90,6 @@ def _activations(config: Config, arch: Architecture, stage: int, layers: int, co
     # Kept for the backward pass: each norm's input and output; the output projection's input; the gate and up
     # projections, and their product. And for each of attention's rows: Q and K after RoPE, V, and its output.
     attention = 2 * queries + 2 * keys
-    if config.run.device == "cuda" and CARDS[config.cluster.gpu].capability < HOPPER:
-        attention += 2 * (queries - keys)  # there K and V are repeated for each query head
     rows = max(MAX_REPEATS * train.micro_batch_tokens, tokens)
     layer = size * (tokens * (4 * arch.hidden + queries + 3 * arch.ffn) + rows * attention) // tp
     in_flight = config.parallel.pp - stage

@@ -4,14 +4,11 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from packaging.specifiers import SpecifierSet
-
-SUPPORTED = SpecifierSet("==1.0.1")
+SGLANG_VERSION = "1.0.1"
 _LIST_PACKAGES = """
 import json
 from importlib import metadata
@@ -24,14 +21,15 @@ class SglangInstall(NamedTuple):
     """Each is None where that package is not installed."""
 
     version: str | None
+    torch: str | None
     nccl: str | None
     cuda_libraries: Path | None  # the folder of libcudart
 
 
 @cache
-def inspect_sglang(python: str | None) -> SglangInstall:
+def inspect_sglang(python: str) -> SglangInstall:
     try:
-        command = [python or sys.executable, "-P", "-c", _LIST_PACKAGES]
+        command = [python, "-P", "-c", _LIST_PACKAGES]
         packages = json.loads(subprocess.run(command, capture_output=True, timeout=120).stdout)
     except OSError, ValueError, subprocess.TimeoutExpired:
         packages = {}
@@ -39,7 +37,7 @@ def inspect_sglang(python: str | None) -> SglangInstall:
     nccl = next((version for name, version in versions.items() if name.startswith("nvidia-nccl-cu")), None)
     runtimes = (Path(site) for name, (_, site) in packages.items() if name.startswith("nvidia-cuda-runtime"))
     libraries = next((path.parent for site in runtimes for path in site.glob("nvidia/*/lib/libcudart.so*")), None)
-    return SglangInstall(versions.get("sglang"), nccl, libraries)
+    return SglangInstall(versions.get("sglang"), versions.get("torch"), nccl, libraries)
 
 
 def nvcc_problem() -> str | None:

@@ -13,7 +13,6 @@ if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
     adapter["install"]()
 
 if __name__ == "__main__":
-    # One key for both, since SGLang 0.5 shows the admin key to whoever has the other.
     key = os.environ.pop("POLYGRPO_SERVER_KEY")
     sys.argv += [f"--api-key={key}", f"--admin-api-key={key}"]
     runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -2,7 +2,7 @@
 
 The supervisor writes the server's address and key to a file that only its owner can read, once the server answers. The
 driver, on whatever node, reads that file, and makes another to have the server replaced. A dead server is not replaced
-until then: on a shared GPU it would size its cache by what the learner happens to leave free in mid-update.
+until then: on a shared GPU there is no room for its cache while the learner works.
 """
 
 import json
@@ -10,26 +10,23 @@ import os
 import secrets
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import IO
 
-import torch
-
 from megatron_polygrpo.base.errors import RunError
 from megatron_polygrpo.base.files import is_listed, write_text
 from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.base.seeds import derive_seed
-from megatron_polygrpo.config.resolve import concurrency
+from megatron_polygrpo.config.resolve import concurrency, gpu_bytes, sglang_python
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.distributed.environment import server_environment
 from megatron_polygrpo.distributed.processes import Child
 from megatron_polygrpo.models.architecture import prompt_limit
 from megatron_polygrpo.models.locate import Model
-from megatron_polygrpo.planning.memory import sampler_fraction
+from megatron_polygrpo.planning.memory import kv_bytes_per_token, sampler_memory
 from megatron_polygrpo.rollout.server_client import Address
 from megatron_polygrpo.rollout.sglang_install import inspect_sglang
 
@@ -48,7 +45,7 @@ def read_address(config: Config, replica: int) -> Address | None:
     return record and Address(record["url"], record["key"], record["key"])
 
 
-def server_arguments(config: Config, model: Model, first_gpu: int) -> list[str]:
+def server_arguments(config: Config, model: Model, first_gpu: int, gpu_bytes: int) -> list[str]:
     rollout, on_gpu = config.rollout, config.run.device == "cuda"
     longest = max(rollout.max_new_tokens, config.eval.max_new_tokens if config.eval.every else 0)
     context = min(prompt_limit(config, model.arch) + longest + 2, model.arch.max_positions)
@@ -60,13 +57,16 @@ def server_arguments(config: Config, model: Model, first_gpu: int) -> list[str]:
         "tp-size": rollout.tp,
         "context-length": context,
         "max-running-requests": at_once,
-        "mem-fraction-static": rollout.memory_fraction or _memory_fraction(config, model),
         "grammar-backend": "none",
         "log-level-http": "warning",
     }
     flags = ["skip-tokenizer-init", "skip-server-warmup"]
     if on_gpu:
-        options |= {"base-gpu-id": first_gpu, "cuda-graph-max-bs-decode": at_once}
+        # SGLang's fraction is of what is free as it starts, which for a replacement excludes the learner's share.
+        # So the plan sizes the cache, and the fraction is only a bound.
+        planned = sampler_memory(config, model.arch, gpu_bytes).kv_cache // kv_bytes_per_token(config, model.arch)
+        options |= {"max-total-tokens": max(context, min(planned, at_once * context))}
+        options |= {"mem-fraction-static": max(0.95, rollout.memory_fraction or 0), "base-gpu-id": first_gpu}
         # By default it keeps room for 70% of the longest response allowed, and most of a step waits in its queue.
         options |= {"schedule-conservativeness": 0.3}
         flags += ["disable-prefill-cuda-graph"]  # they take some 8 GiB that no share of the memory counts
@@ -74,22 +74,20 @@ def server_arguments(config: Config, model: Model, first_gpu: int) -> list[str]:
     else:
         options |= {"device": "cpu", "attention-backend": "torch_native", "sampling-backend": "pytorch"}
         options |= {"max-total-tokens": max(2 * context, min(at_once * context, 32768))}
+        options |= {"mem-fraction-static": rollout.memory_fraction or 0.5}
         flags += ["disable-overlap-schedule", "sleep-on-idle"]
     return [*(f"--{name}={value}" for name, value in options.items()), *(f"--{flag}" for flag in flags)]
-
-
-def _memory_fraction(config: Config, model: Model) -> float:
-    if config.run.device == "cpu":
-        return 0.5  # no more than a bound: --max-total-tokens sizes the cache
-    return sampler_fraction(config, model.arch, torch.cuda.get_device_properties(0).total_memory)
 
 
 class ServerSupervisor:
     """Starts a server in the background, and another when it is ordered to."""
 
     def __init__(self, config: Config, model: Model, replica: int, first_gpu: int, host: str) -> None:
-        self.config, self.replica, self.host = config, replica, host
-        self.arguments = server_arguments(config, model, first_gpu)
+        self.config = config
+        self.replica = replica
+        self.host = host
+        self.python = sglang_python(config.rollout)
+        self.arguments = server_arguments(config, model, first_gpu, gpu_bytes(config.run.device))
         self.run = RunFolder(config.run.dir)
         self.file, self.log = self.run.sampler_address(replica), self.run.sampler_log(replica)
         self.order = self.run.sampler_order(replica)
@@ -122,7 +120,7 @@ class ServerSupervisor:
             port, spare = first.getsockname()[1], second.getsockname()[1]
         resumed = [path.name for path in self.run.checkpoints()[-1:]]
         seed = derive_seed("server", self.config.run.seed, self.replica, start, *resumed) % 2**31
-        command = [self.config.rollout.python or sys.executable, "-P", str(Path(__file__).with_name("sglang_main.py"))]
+        command = [self.python, "-P", str(Path(__file__).with_name("sglang_main.py"))]
         command += [*self.arguments, f"--random-seed={seed}", *self.config.rollout.server_args]
         command += [f"--host={self.host}", f"--port={port}", f"--nccl-port={spare}"]
         server = Child(command, self._environment(key, private), subprocess.PIPE)
@@ -145,9 +143,7 @@ class ServerSupervisor:
 
     def _environment(self, key: str, private: str) -> dict[str, str]:
         inherited = server_environment(os.environ)
-        if self.config.run.device == "cuda" and (
-            libraries := inspect_sglang(self.config.rollout.python).cuda_libraries
-        ):
+        if self.config.run.device == "cuda" and (libraries := inspect_sglang(self.python).cuda_libraries):
             # The memory saver is preloaded, before torch has found its own libcudart.
             inherited["LD_LIBRARY_PATH"] = os.pathsep.join(
                 filter(None, [inherited.get("LD_LIBRARY_PATH"), str(libraries)])
@@ -157,7 +153,7 @@ class ServerSupervisor:
             # Else it wants a NUMA node for each rank, and tries the NCCL that comes with torch.
             inherited.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join([cores] * tp))
             inherited["SGLANG_NCCL_SO_PATH"] = os.devnull
-        tools = Path(self.config.rollout.python or sys.executable).parent  # SGLang compiles kernels with its ninja
+        tools = Path(self.python).parent  # SGLang compiles kernels with its ninja
         return inherited | {
             "PATH": f"{tools}{os.pathsep}{os.environ.get('PATH', '')}",
             "POLYGRPO_SERVER_KEY": key,
@@ -167,6 +163,8 @@ class ServerSupervisor:
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{private}/store",
             # /health needs no key, and a sleeping server cannot generate.
             "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+            # A replacement's GPUs hold unequal shares of the learner.
+            "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
             "TMPDIR": private,  # its Unix sockets carry pickles
         }
 

@@ -4,6 +4,7 @@ import base64
 import logging
 import secrets
 import shutil
+import sys
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -14,12 +15,11 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-from packaging.version import Version
 from torch import Tensor
 
 from megatron_polygrpo.base.errors import RunError, SamplerLost
 from megatron_polygrpo.base.run_folder import RunFolder
-from megatron_polygrpo.config.resolve import colocated
+from megatron_polygrpo.config.resolve import colocated, sglang_python
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.distributed.network import listening_store
 from megatron_polygrpo.distributed.processes import in_background
@@ -202,12 +202,12 @@ class Broadcast(Streamed):
 
 
 def broadcast_backend(config: Config) -> str:
+    """NCCL hangs between two versions of itself or of torch, so it is used only where both sides are known to fit."""
     if config.run.device == "cpu" or colocated(config):  # NCCL refuses two ranks on one GPU
         return "gloo"
-    ours = ".".join(map(str, torch.cuda.nccl.version()[:3]))
-    theirs = inspect_sglang(config.rollout.python).nccl if config.rollout.python else None
-    if theirs and Version(theirs).release[:3] != Version(ours).release:
-        log.warning("The learner has NCCL %s and SGLang %s, so weights travel by gloo, which is slower.", ours, theirs)
+    ours, theirs = inspect_sglang(sys.executable), inspect_sglang(sglang_python(config.rollout))
+    if config.rollout.urls or (ours.torch, ours.nccl) != (theirs.torch, theirs.nccl):
+        log.info("Weights travel by gloo. NCCL is faster, and needs servers that this run starts, on its own torch.")
         return "gloo"
     return "nccl"
 

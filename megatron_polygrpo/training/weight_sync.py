@@ -8,6 +8,7 @@ their parts travel in separate waves with a check after each.
 
 import math
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -58,6 +59,9 @@ class WeightSync:
 
     def verify_weight_sync(self, version: str) -> None:
         """Publishes a negated model and then the real one, and checks each by its log-probs."""
+        train, temperature = self.config.train, self.config.rollout.temperature
+        if train.precision == "fp8":  # these log-probs are computed without it
+            train = replace(train, precision="bf16")
         real = self._logprobs()
         with self.state.negated():
             negated = self._logprobs()
@@ -65,12 +69,13 @@ class WeightSync:
         limit = float(np.abs(real - negated).mean()) / 2  # within it, a sampler is nearer the right model
         self.sender.compare("a negated model", self.probe, negated, limit)
         self.publish(version)
-        self.sender.compare("the model", self.probe, real, min(limit, 2 * gap_limit(self.config.train, 1.0)))
+        self.sender.compare("the model", self.probe, real, min(limit, 2 * gap_limit(train, 1.0)))
 
         # Training's own path: sampled tokens, at the run's temperature.
         samples = self.sender.sample(self.config, self.probe[: len(self.probe) // 8 + 1], len(self.probe) // 2)
-        ours = np.concatenate(self.state.learner.logprobs(samples, self.config.rollout.temperature))
-        check_gap(self.config, float(np.abs(ours - np.concatenate([sample.logprobs for sample in samples])).mean()))
+        ours = np.concatenate(self.state.learner.logprobs(samples, temperature))
+        theirs = np.concatenate([sample.logprobs for sample in samples])
+        check_gap(float(np.abs(ours - theirs).mean()), train, temperature)
 
     def publish(self, version: str, check: bool = True) -> None:
         by_handle = self.config.rollout.transport == "ipc"

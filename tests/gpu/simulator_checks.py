@@ -133,7 +133,7 @@ def causal_attention(*inputs):
 
 
 def flash_attention(inputs, ends, longest=26):
-    return varlen_attn(*inputs, ends, ends, longest, longest, window_size=(-1, 0))
+    return varlen_attn(*inputs, ends, ends, longest, longest, window_size=(-1, 0), enable_gqa=True)
 
 
 def test_flash_attention_is_right_and_keeps_its_preconditions():

@@ -10,7 +10,7 @@ from benchmarks import work
 from megatron_polygrpo.base.files import read_json_lines
 from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.distributed.processes import POLYGRPO
-from megatron_polygrpo.launch.toy_task import toy_settings
+from megatron_polygrpo.launch.toy_task import toy_settings, toy_shape
 
 FP8 = {recipe: ["train.precision=fp8", f"train.fp8_recipe={recipe}"] for recipe in ("tensorwise", "blockwise")}
 BF16 = {"bf16": ["train.precision=bf16"]}
@@ -22,7 +22,7 @@ def run(args: Namespace, scratch: Path) -> dict:
 
     model = next(iter(work.make_models(scratch).values()))
     samples, logprobs = work.make_samples(4, model.arch.vocab, tied=False), []
-    toy = [*toy_settings(scratch / "toy"), "rollout.backend=embedded", "train.steps=20"]
+    toy = [*toy_settings(scratch / "toy", toy_shape(model.arch, 1, 1), "even_tokens"), "rollout.backend=embedded", "train.steps=20"]
     figures: dict = {"hardware": work.HARDWARE}
     for name, settings in PRECISIONS.items():
         config = work.make_config("method.beta=0", *settings)

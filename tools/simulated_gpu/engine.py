@@ -52,8 +52,13 @@ def _skip_triton() -> None:
     sys.modules["megatron.core.fusions.fused_bias_swiglu"].HAVE_TRITON = False  # it has the same sums in torch
 
 
+def _skip_embedding_kernel() -> None:
+    sys.modules["megatron.core.fusions.fused_embedding_wgrad"].HAVE_TRITON = False
+
+
 def install() -> None:
     before_import("transformer_engine.common", _provide_extension)
     after_import("transformer_engine.common", _skip_loading)
     after_import("transformer_engine.pytorch.cpp_extensions", _complete_star_import)
     after_import("megatron.core.fusions.fused_bias_swiglu", _skip_triton)
+    after_import("megatron.core.fusions.fused_embedding_wgrad", _skip_embedding_kernel)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,17 @@ from simulated_gpu.memory import HOST, block_of, tensors_in
 
 POINT_TO_POINT = ("send", "recv")
 # NCCL looks only at the sizes of these ones' tensors, and gloo at their shapes.
-FLAT = ("_allgather_base", "_reduce_scatter_base", "allgather_into_tensor_coalesced", "reduce_scatter_tensor_coalesced")
-OTHERS = "allreduce allreduce_coalesced broadcast allgather reduce reduce_scatter gather scatter alltoall alltoall_base"
-COLLECTIVES = (*POINT_TO_POINT, *FLAT, *OTHERS.split())
+FLAT = (
+    *("all_gather_single", "all_gather_single_coalesced", "reduce_scatter_single", "reduce_scatter_single_coalesced"),
+    *("_allgather_base", "_reduce_scatter_base", "allgather_into_tensor_coalesced", "reduce_scatter_tensor_coalesced"),
+)
+OTHERS = (
+    *("allreduce", "allreduce_coalesced", "broadcast", "allgather", "reduce", "reduce_scatter", "gather", "scatter"),
+    *("alltoall", "alltoall_base", "all_to_all_single"),
+)
+COLLECTIVES = (*POINT_TO_POINT, *FLAT, *OTHERS)
+# Any other method of a group that takes tensors is a collective that nothing here checks.
+TAKES_TENSORS = re.compile(r"\w+\(self: .*\bTensor\b")
 
 _coalescing: dict[dist.ProcessGroup, Works] = {}
 
@@ -65,6 +74,15 @@ def _checked(name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _refused(name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
+    def run(group: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_nccl(group):
+            raise NotImplementedError(f"The simulated GPU does not know the collective {name}.")
+        return collective(group, *args, **kwargs)
+
+    return run
+
+
 class ProcessGroupNCCL(dist.ProcessGroupGloo):
     """For those who make a group by hand."""
 
@@ -96,10 +114,12 @@ def make_groups_on_gloo() -> None:
 
 def install() -> None:
     make_groups_on_gloo()
-    for name in COLLECTIVES:
-        for owner in (dist.ProcessGroup, ProcessGroupNCCL):
-            if hasattr(owner, name):
-                setattr(owner, name, _checked(name, getattr(owner, name)))
+    for owner in (dist.ProcessGroup, ProcessGroupNCCL):
+        for name, method in inspect.getmembers(owner, callable):
+            if name in COLLECTIVES:
+                setattr(owner, name, _checked(name, method))
+            elif TAKES_TENSORS.search(method.__doc__ or ""):
+                setattr(owner, name, _refused(name, method))
     dist.ProcessGroupNCCL = ProcessGroupNCCL
     barrier = dist.ProcessGroup.barrier
 

@@ -83,11 +83,8 @@ def _absent_kernels() -> ModuleType:
 
 
 def _adapt_torch() -> None:
-    import torch
-
     from simulated_gpu import ipc, nccl
 
-    torch.cuda.synchronize = lambda device=None: None
     ipc.accept_handles()
     nccl.make_groups_on_gloo()
 
