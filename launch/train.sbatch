@@ -24,6 +24,9 @@ POLYGRPO_NODES=$(for node in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); d
   scontrol show node "$node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p'
 done)
 export POLYGRPO_NODES
+# An array's last task has the id of the whole array, so a signal or a requeue by that id would reach its siblings.
+job_id=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job_id=${job_id:-$SLURM_JOB_ID}
 tasks=(srun --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1)
 
 progress() { ls "$run/checkpoints"; cat "$run"/eval/*/responses.jsonl "$run"/../../base/responses.jsonl | wc -l; } 2>/dev/null
@@ -37,7 +40,7 @@ run_step() {
   local step=$!
   while kill -0 "$step" 2>/dev/null && [[ ! $out_of_time ]]; do wait "$step"; done
   if [[ $out_of_time ]]; then
-    scancel --signal=TERM "$SLURM_JOB_ID"
+    scancel --signal=TERM "$job_id"
     timeout "$save_seconds" tail --pid="$step" -f /dev/null
   fi
   status=75 # stopped by a signal, and ready to resume
@@ -50,12 +53,12 @@ if ((status == 0 && ${#afterwards[@]})); then
   [[ $out_of_time ]] || run_step --nodes=1 --ntasks=1 "${polygrpo[@]}" "${afterwards[@]}" "$run"
 fi
 ((status)) || exit 0
-job=$(scontrol show job "$SLURM_JOB_ID")
+job=$(scontrol show job "$job_id")
 if [[ $out_of_time && $(progress) == "$at_start" ]]; then
   echo "polygrpo: the time limit came before any new checkpoint or answer, so the job is not requeued. Raise it." >&2
 elif [[ $job == *JobState=RUNNING* && ($out_of_time || $status == 75 || $job == *PreemptTime=2*) ]]; then
   echo "polygrpo: requeueing; the run resumes from its newest checkpoint." >&2
-  scontrol requeue "$SLURM_JOB_ID" && sleep 60
+  scontrol requeue "$job_id" && sleep 60
 else
   echo "polygrpo: the job ended with status $status. The cause is above; ranks and samplers log to $run/logs." >&2
 fi

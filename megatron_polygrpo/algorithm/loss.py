@@ -44,10 +44,16 @@ def token_weight(method: MethodConfig, sample: Sample) -> float:
 
 
 def denominator(config: Config, samples: Sequence[Sample]) -> float:
-    """Of the sum over one update's samples, the thinned ones included."""
+    """Of the sum over one update's samples, the thinned ones included.
+
+    It counts the responses that an update usually has. Where groups are carried over their number varies, and a
+    question must weigh the same in whichever step it is learned.
+    """
+    responses = config.responses_per_step // config.train.updates_per_step
     if config.method.aggregation == "token":
-        return max(1, sum(len(sample.response) for sample in samples if not sample.masked))
-    return len(samples) * (config.rollout.max_new_tokens if config.method.aggregation == "constant" else 1)
+        tokens = sum(len(sample.response) for sample in samples if not sample.masked)
+        return max(1, tokens) * responses / len(samples)
+    return responses * (config.rollout.max_new_tokens if config.method.aggregation == "constant" else 1)
 
 
 def sequence_log_ratio(logprobs: Tensor, old: Tensor, response: Tensor, responses: int) -> Tensor:

@@ -5,14 +5,13 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import IO
 
 from megatron_polygrpo.base.errors import Stopped
-from megatron_polygrpo.distributed.signals import check_stop
+from megatron_polygrpo.distributed.waiting import wait_until
 
 POLYGRPO = [sys.executable, "-P", "-m", "megatron_polygrpo"]
 # It waits for a pipe from us to close, as it does however we die, and then kills its process group.
@@ -80,9 +79,7 @@ def run_polygrpo(arguments: Sequence[str]) -> int:
     """Runs a command in a process of its own, which hands back every GPU when it ends. Returns its status."""
     child = Child([*POLYGRPO, *arguments], os.environ, sys.stderr.fileno())
     try:
-        while child.process.poll() is None:
-            check_stop()
-            time.sleep(0.1)
+        wait_until(lambda: child.process.poll() is not None)
     except Stopped:
         child.stop()
         raise

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -33,8 +34,9 @@ class Ranks:
         self.is_driver = dist.get_rank() == 0
         self.resources = ExitStack()
 
-    def on_rank_0[T](self, action: Callable[[], T]) -> T:
-        outcome = [_attempt(action) if self.is_driver else None]
+    def on_rank_0[T](self, action: Callable[..., T], *args: Any) -> T:
+        """Every rank calls it. Only rank 0's arguments count."""
+        outcome = [_attempt(partial(action, *args)) if self.is_driver else None]
         if dist.get_world_size() > 1:
             dist.broadcast_object_list(outcome, group_src=0, group=self.group)
         return _unwrap(outcome[0])
@@ -44,26 +46,16 @@ class Ranks:
         dist.all_gather_object(outcomes, _attempt(action), group=self.group)
         return [_unwrap(outcome) for outcome in outcomes]
 
-    def hosted[T](self, make: Callable[..., T], *args: Any) -> T:
-        """Makes an object on rank 0. Every rank gets a stand-in, and calls its methods together with the others."""
-        made = []
+    def make_on_rank_0[T](self, make: Callable[..., T], *args: Any) -> T:
+        """An object for use through `on_rank_0`, which is closed with this one. Other ranks get None."""
+        made: list[Any] = []
         self.on_rank_0(lambda: made.append(make(*args)))
         if made and hasattr(made[0], "close"):
             self.resources.callback(made[0].close)
-        return cast(T, _Hosted(self, made))
+        return cast(T, made[0] if made else None)
 
     def close(self) -> None:
         self.resources.close()
-
-
-class _Hosted:
-    """A method runs on rank 0, with rank 0's arguments, and every rank gets its outcome."""
-
-    def __init__(self, ranks: Ranks, made: list[Any]) -> None:
-        self._ranks, self._made = ranks, made
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *args: self._ranks.on_rank_0(lambda: getattr(self._made[0], name)(*args))
 
 
 def _attempt(action: Callable[[], Any]) -> Any:
@@ -88,8 +80,3 @@ def shared(error: Exception) -> Exception:
 def is_shared(error: Exception) -> bool:
     """Then the driver has it too, and reports it."""
     return SHARED in getattr(error, "__notes__", ())
-
-
-def local[T](hosted: T) -> T:
-    """The object behind a stand-in, for use on rank 0. Other ranks get None."""
-    return cast(T, next(iter(cast(_Hosted, hosted)._made), None))

@@ -20,7 +20,7 @@ from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.distributed.network import LOOPBACK, address_towards, listening_store, use_interface_of
 from megatron_polygrpo.distributed.processes import POLYGRPO, Child
-from megatron_polygrpo.distributed.signals import check_stop
+from megatron_polygrpo.distributed.waiting import wait_until
 from megatron_polygrpo.planning.placement import Roles, devices_needed, roles
 
 # After a rank dies, the time that this process gets to notice and clean up before it is ended.
@@ -87,10 +87,7 @@ def hosting(config: Config, node: Node) -> Iterator[None]:
 
 
 def wait_for_host(config: Config, present: bool) -> None:
-    path = _meeting_file(config)
-    while is_listed(path) != present:
-        check_stop()
-        time.sleep(0.3)
+    wait_until(lambda: is_listed(_meeting_file(config)) == present)
 
 
 @contextmanager

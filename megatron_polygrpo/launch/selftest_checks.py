@@ -87,7 +87,7 @@ def check_run(run: RunFolder) -> Iterator[Check]:
 
     if config.train.lora_rank and config.train.precision != "fp32":
         kept = _share_kept(config, start, last, run.export)
-        text = f"The merged model keeps {kept:.0%} of the changes that are too small for BF16 (at least {LEAST_KEPT:.0%})."
+        text = f"Merging keeps {kept:.0%} of the changes that are too small for BF16 (at least {LEAST_KEPT:.0%})."
         yield _check(kept > LEAST_KEPT, "LoRA", text)
 
     if config.run.device == "cuda":

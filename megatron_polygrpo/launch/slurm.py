@@ -10,6 +10,7 @@ from megatron_polygrpo.base.errors import UserError, require
 from megatron_polygrpo.base.files import write_text
 from megatron_polygrpo.config.resolve import check_sglang
 from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.distributed.waiting import wait_until
 from megatron_polygrpo.launch.sbatch import log_name, script
 from megatron_polygrpo.models.locate import find_architecture
 from megatron_polygrpo.planning.plan import for_cluster, make_plan
@@ -60,8 +61,9 @@ def stored_bytes(folder: Path) -> int:
 
 def wait_for_job(job: str) -> None:
     """Until it has left the queue."""
-    while True:
+
+    def has_left() -> bool:
         listed = subprocess.run(["squeue", "--noheader", f"--jobs={job}"], capture_output=True, text=True)
-        if "Invalid job id" in listed.stderr or not (listed.returncode or listed.stdout):
-            return
-        time.sleep(3)
+        return "Invalid job id" in listed.stderr or not (listed.returncode or listed.stdout)
+
+    wait_until(has_left, pause=lambda _: time.sleep(3))  # a cluster's scheduler is shared

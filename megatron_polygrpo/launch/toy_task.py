@@ -13,7 +13,7 @@ from megatron_polygrpo.base.records import Problem, Response
 from megatron_polygrpo.models.architecture import LLAMA3_ROPE, Architecture
 from megatron_polygrpo.models.random_model import write_random_model
 
-FFN_PER_RANK = 1024  # from this width Megatron uses the SwiGLU kernel that real models get
+FFN_PER_RANK = 1280  # up to 1,024 columns, Megatron has another SwiGLU kernel than real models get
 # A micro-batch then has more response tokens than a chunk of the head, and a step has several micro-batches.
 QUESTIONS = 12
 RESPONSE_TOKENS = 48

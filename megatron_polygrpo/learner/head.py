@@ -5,7 +5,7 @@ stored for the backward pass and nothing is computed twice.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -29,10 +29,12 @@ class Head:
     """The output layer and the softmax, with their backward pass."""
 
     def __init__(self, vocab: int, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.vocab, self.group, self.chunk = vocab, group, HEAD_CHUNK_TOKENS[device.type]
+        self.vocab = vocab
+        self.group = group
+        self.chunk = HEAD_CHUNK_TOKENS[device.type]
         on_gpu = device.type == "cuda"
-        self.moments = torch.compile(_moments, dynamic=True) if on_gpu else _moments
-        self.logit_grad = torch.compile(_logit_grad, dynamic=True) if on_gpu else _logit_grad
+        self.moments = _compiled_for_any_tokens(_moments) if on_gpu else _moments
+        self.logit_grad = _compiled_for_any_tokens(_logit_grad) if on_gpu else _logit_grad
 
     @torch.no_grad()
     def __call__(
@@ -82,6 +84,40 @@ class Head:
             gathered = [torch.empty_like(values) for _ in range(self.group.size())]
             dist.all_gather(gathered, values, group=self.group)
         return torch.stack(gathered, dim=1)
+
+
+class _StandIn(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, hidden_grad: Tensor) -> Tensor:
+        context.weight = weight
+        context.save_for_backward(hidden_grad)
+        return hidden.new_zeros(())
+
+    @staticmethod
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        weight, nothing = context.weight, None
+        if weight.requires_grad:  # Megatron must see a gradient arrive, and this one has no memory
+            weight.grad_added_to_main_grad = True
+            nothing = torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
+        return context.saved_tensors[0] * scale, nothing, None
+
+
+def stand_in_loss(hidden: Tensor, weight: Tensor, hidden_grad: Tensor) -> Tensor:
+    """A scalar whose backward pass hands on the gradient that the head has already taken."""
+    return _StandIn.apply(hidden, weight, hidden_grad)
+
+
+def _compiled_for_any_tokens(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The vocabulary stays a constant, which gives vector loads and fewer kernels."""
+    compiled = torch.compile(function)
+
+    def call(logits: Tensor, temperature: Tensor, *per_token: Tensor) -> Any:
+        torch._dynamo.mark_static(logits, 1)
+        for tensor in (logits, *per_token):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(logits, temperature, *per_token)
+
+    return call
 
 
 def _moments(logits: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -37,7 +37,9 @@ class FlashAttention(torch.nn.Module):
         """Inputs and output are [tokens, heads, head size]."""
         ends, longest = packed_seq_params.cu_seqlens_q, packed_seq_params.max_seqlen_q
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # so that a newer card tests the same kernel
-            output = varlen.varlen_attn(query, key, value, ends, ends, longest, longest, window_size=CAUSAL, enable_gqa=True)
+            output = varlen.varlen_attn(
+                query, key, value, ends, ends, longest, longest, window_size=CAUSAL, enable_gqa=True
+            )
         return cast(Tensor, output)
 
 

@@ -20,9 +20,10 @@ from megatron_polygrpo.algorithm.schedule import learning_rate
 from megatron_polygrpo.base.records import Chunk, Sample
 from megatron_polygrpo.config.settings import Config, MethodConfig
 from megatron_polygrpo.distributed.ranks import COLLECTIVE_TIMEOUT
-from megatron_polygrpo.learner.head import Head
+from megatron_polygrpo.learner.fp8 import forget_quantised_weights, fp8_off
+from megatron_polygrpo.learner.head import Head, stand_in_loss
 from megatron_polygrpo.learner.lora import adapters_off
-from megatron_polygrpo.learner.model import build_model, fp8_off, load_weights, mapped_parameters
+from megatron_polygrpo.learner.model import build_model, load_weights, mapped_parameters
 from megatron_polygrpo.learner.optimizer import Optimizer
 from megatron_polygrpo.learner.packing import MicroBatch
 from megatron_polygrpo.learner.passes import micro_batches, run_schedule
@@ -45,7 +46,9 @@ class Learner:
 
     def __init__(self, config: Config, arch: Architecture, original: WeightSource, steps: int = 1) -> None:
         """`original` fills what is frozen. What is trained is left for `LearnerState.load`. `steps` are the run's."""
-        self.config, self.arch, self.steps = config, arch, steps
+        self.config = config
+        self.arch = arch
+        self.steps = steps
         self.device = torch.device(config.run.device)
         if not parallel_state.model_parallel_is_initialized():
             minutes = COLLECTIVE_TIMEOUT // timedelta(minutes=1)
@@ -120,6 +123,7 @@ class Learner:
         return np.split(self._sum_over_ranks(flat).cpu().numpy(), ends[:-1])
 
     def _apply(self, samples: Sequence[Sample], step: int) -> float:
+        forget_quantised_weights(self.model)
         total, tokens = self._sum_over_ranks(self.gap).tolist()
         if tokens and self.on_policy:
             check_gap(total / tokens, self.config.train, self.config.rollout.temperature)
@@ -139,6 +143,8 @@ class Learner:
         if scored:
             with adapters_off(self.model):
                 self._score(self.reference or self.model, scored, "reference_logprobs")
+            if self.reference is not None:
+                forget_quantised_weights(self.reference)  # the backward pass needs the room
         trained = scored + packed(without_kl) or micro_batches([], self.config, self.device)
         batches = Batches(trained, packed(watched))
         if stale:
@@ -180,18 +186,18 @@ class Learner:
         output = self.head(hidden, weight, batch.targets, temperature, grad)
         terms = policy_loss(method, output.logprobs, inputs)
         gap = ((output.logprobs if old is None else old) - inputs.sampler_logprobs).abs()
-        weighted = torch.stack([*terms, gap]) * batch.sample_weight
-        self.sums += (torch.cat([weighted, output.entropy.clamp(min=0)[None]]) * batch.response_share).sum(1)
-        self.gap[0] += gap.sum()
-        self.gap[1] += len(gap)
-        if output.hidden_grad is None:
-            return None
-        # A stand-in whose gradient is the head's. The weight appears so that Megatron sees its gradient arrive.
-        return (hidden * output.hidden_grad).sum() + 0 * weight[0, 0]
+        weighted = torch.stack(terms) * batch.sample_weight * batch.response_share
+        others = [gap * batch.sample_weight * batch.fresh_share, output.entropy.clamp(min=0) * batch.response_share]
+        self.sums += torch.cat([weighted, torch.stack(others)]).sum(1)
+        is_fresh = batch.fresh_share > 0
+        self.gap += torch.stack([(gap * is_fresh).sum(), is_fresh.sum()])
+        return None if output.hidden_grad is None else stand_in_loss(hidden, weight, output.hidden_grad)
 
     def _metrics(self, samples: Sequence[Sample], norms: list[float], step: int) -> dict[str, float]:
         sums = dict(zip(MEANS, self._sum_over_ranks(self.sums).tolist(), strict=True))
         means = {name: total / len(samples) for name, total in sums.items()}
+        with_fresh_tokens = sum(sample.stale < len(sample.response) for sample in samples)
+        means["sampler_gap"] = sums["sampler_gap"] / with_fresh_tokens
         # For a response that was thinned out, the sampler's surprise is an unbiased estimate that costs nothing.
         surprise = -sum(float(sample.logprobs.mean()) for sample in samples if not sample.weight)
         means["entropy"] = (sums["entropy"] + surprise) / len(samples)

@@ -1,7 +1,7 @@
 """Builds this rank's share of the model as a Megatron HybridModel, and fills it."""
 
+import copy
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
 
 import torch
@@ -12,6 +12,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
 from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.learner.fp8 import keep_quantised_weights
 from megatron_polygrpo.learner.layers import stack_spec
 from megatron_polygrpo.learner.lora import add_adapters
 from megatron_polygrpo.models.architecture import Architecture, stage_layers
@@ -59,8 +60,8 @@ def transformer_config(config: Config, arch: Architecture) -> TransformerConfig:
         gradient_accumulation_fusion=on_gpu
         and not train.lora_rank
         and find_spec("fused_weight_gradient_mlp_cuda") is not None,
-        # With the cache, the first micro-batch of every call overwrites the gradient; a step makes several calls.
-        disable_parameter_transpose_cache=True,
+        disable_parameter_transpose_cache=train.recompute,  # then memory matters more than quantising once
+        batch_p2p_sync=False,
         **arch.family.megatron_options,
         **(recompute if train.recompute else {}),
         **(fp8 if train.precision == "fp8" else {}),
@@ -88,20 +89,18 @@ def build_model(config: Config, arch: Architecture) -> HybridModel:
         # Transformer Engine's layers need no apex for this. Only the output layer does, and the head replaces it.
         if hasattr(module, "fuse_wgrad_accumulation"):
             module.fuse_wgrad_accumulation = not config.train.lora_rank
+    if config.train.precision == "fp8":
+        keep_quantised_weights(model)
+    if model.pre_process:
+        # Then a lookup adds its rows' gradients where they belong. The head does the same, so tying needs no more.
+        lookup = model.embedding.word_embeddings
+        lookup.config = copy.copy(settings)
+        lookup.config.gradient_accumulation_fusion = True
+        lookup.weight.zero_out_wgrad = False
     if config.train.lora_rank:
         stage = parallel_state.get_pipeline_model_parallel_rank()
         add_adapters(model, stage_weights(arch, stage_layers(arch, config.parallel), stage), config, arch.norm_epsilon)
     return model
-
-
-@contextmanager
-def fp8_off(model: HybridModel) -> Iterator[None]:
-    settings = model.decoder.config
-    fp8, settings.fp8 = settings.fp8, None
-    try:
-        yield
-    finally:
-        settings.fp8 = fp8
 
 
 def mapped_parameters(

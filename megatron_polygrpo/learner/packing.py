@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_polygrpo.algorithm.loss import LossInputs, token_weight
+from megatron_polygrpo.base.prefix_tree import PrefixTree, common_length, prefix_order
 from megatron_polygrpo.base.records import Sample
 from megatron_polygrpo.config.settings import MethodConfig
 from megatron_polygrpo.planning.memory import MAX_REPEATS
@@ -33,31 +34,25 @@ class MicroBatch:
     targets: Tensor
     member: Tensor  # an index into `members`
     response_share: Tensor  # 1 over its response's length
+    fresh_share: Tensor  # 1 over the number of its tokens that the newest weights wrote; 0 for the others
     sample_weight: Tensor
     loss_inputs: LossInputs
 
 
 def input_tokens(sample: Sample) -> np.ndarray:
-    """Big-endian, so that sorting their bytes puts sequences with a common prefix side by side."""
-    return np.concatenate([sample.prompt, sample.response[:-1]]).astype(">u4")
-
-
-def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+    return np.concatenate([sample.prompt, sample.response[:-1]])
 
 
 def plan_micro_batches(samples: Sequence[Sample], budget: int, multiple: int, alignment: int) -> list[list[int]]:
     """The samples' indices in bins, as `balance` makes them. `budget` counts rows, so a shared prefix once."""
     sequences = [input_tokens(sample) for sample in samples]
     # What every sequence begins with, such as the system turn, is in each bin once.
-    common = min((common_prefix(sequences[0], sequence) for sequence in sequences), default=0)
+    common = common_length(sequences) if sequences else 0
     room = max(1, budget - common)
 
     def cost(run: list[int]) -> int:
         whole = sum(len(sequences[index]) for index in run)
-        repeated = common + sum(common_prefix(sequences[a], sequences[b]) for a, b in itertools.pairwise(run))
+        repeated = common + sum(common_length([sequences[a], sequences[b]]) for a, b in itertools.pairwise(run))
         return max(whole - repeated, math.ceil(whole * room / (MAX_REPEATS * budget)))
 
     def halved(run: list[int]) -> list[list[int]]:
@@ -68,7 +63,7 @@ def plan_micro_batches(samples: Sequence[Sample], budget: int, multiple: int, al
         pays = cost(head) + cost(tail) > WORTH_SHARING * size
         return [run] if size <= room and pays else halved(head) + halved(tail)
 
-    order = sorted(range(len(samples)), key=lambda index: (samples[index].group, sequences[index].tobytes()))
+    order = sorted(range(len(samples)), key=lambda index: (samples[index].group, prefix_order(sequences[index])))
     groups = itertools.groupby(order, lambda index: samples[index].group)
     runs = [run for _, group in groups for run in halved(list(group))]
     costs = [cost(run) for run in runs]
@@ -110,21 +105,17 @@ def pack(
     samples: Sequence[Sample], members: list[int], alignment: int, method: MethodConfig, device: torch.device
 ) -> MicroBatch:
     """With no members it is all padding, which keeps a rank that has no work in step with the others."""
-    members = sorted(members, key=lambda index: input_tokens(samples[index]).tobytes())
+    members = sorted(members, key=lambda index: prefix_order(input_tokens(samples[index])))
     chosen = [samples[index] for index in members]
-    sequences = [input_tokens(sample) for sample in chosen]
-    rows_of: list[np.ndarray] = []  # for each sequence, the row of each of its tokens
-    count = 0
-    for number, sequence in enumerate(sequences):
-        shared = rows_of[-1][: common_prefix(sequences[number - 1], sequence)] if number else np.arange(0)
-        rows_of.append(np.concatenate([shared, np.arange(count, count + len(sequence) - len(shared))]))
-        count += len(sequence) - len(shared)
+    tree = PrefixTree([input_tokens(sample) for sample in chosen])
+    rows_of = list(tree.places)  # for each sequence, the row of each of its tokens
+    count = len(tree.tokens)
     if padding := -count % alignment if chosen else alignment:
-        sequences.append(np.zeros(padding, ">u4"))
         rows_of.append(np.arange(count, count + padding))
     repeat = np.concatenate(rows_of)
     _, first = np.unique(repeat, return_index=True)
-    lengths, shares = [len(sample.response) for sample in chosen], len(first) < len(repeat)
+    lengths = [len(sample.response) for sample in chosen]
+    shares = len(first) < len(repeat)
 
     def joined(arrays: list[np.ndarray], dtype: torch.dtype) -> Tensor:
         return torch.as_tensor(np.concatenate(arrays or [np.empty(0)]), dtype=dtype, device=device)
@@ -134,15 +125,16 @@ def pack(
 
     return MicroBatch(
         members=members,
-        tokens=joined([np.concatenate(sequences)[first].astype(np.int64)], torch.long),
-        boundaries=joined([np.cumsum([0, *map(len, sequences)])], torch.int32),
-        longest=max(map(len, sequences)),
+        tokens=joined([tree.tokens, np.zeros(padding, np.int64)], torch.long),
+        boundaries=joined([np.cumsum([0, *map(len, rows_of)])], torch.int32),
+        longest=max(map(len, rows_of)),
         repeat=joined([repeat], torch.long) if shares else None,
         first=joined([first], torch.long) if shares else None,
         positions=joined([rows[-length:] for rows, length in zip(rows_of, lengths, strict=False)], torch.long),
         targets=joined([sample.response for sample in chosen], torch.long),
         member=per_token(range(len(chosen)), torch.long),
         response_share=per_token([1 / length for length in lengths]),
+        fresh_share=joined([_fresh_share(sample) for sample in chosen], torch.float32),
         sample_weight=per_token([sample.weight for sample in chosen]),
         loss_inputs=LossInputs(
             advantages=per_token([sample.advantage for sample in chosen]),
@@ -151,3 +143,8 @@ def pack(
             kl_scale=per_token([sample.kl_scale for sample in chosen]),
         ),
     )
+
+
+def _fresh_share(sample: Sample) -> np.ndarray:
+    is_fresh = np.arange(len(sample.response)) >= sample.stale
+    return is_fresh / max(1, is_fresh.sum())

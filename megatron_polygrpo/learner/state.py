@@ -16,7 +16,7 @@ from megatron_polygrpo.learner.offload import HostCopy
 from megatron_polygrpo.models.architecture import stage_layers
 from megatron_polygrpo.models.checkpoint_format import moment_name
 from megatron_polygrpo.models.pieces import Piece, WeightSource, pieces
-from megatron_polygrpo.models.weight_map import home_stage, weight_map
+from megatron_polygrpo.models.weight_map import Weight, home_stage, weight_map
 from megatron_polygrpo.planning.memory import offloaded
 
 
@@ -24,8 +24,12 @@ class LearnerState:
     """Reads the learner's tensors, and moves them off the GPU and back."""
 
     def __init__(self, learner: Learner) -> None:
-        self.learner, self.asleep = learner, False
-        self.tp, self.tp_rank = learner.config.parallel.tp, parallel_state.get_tensor_model_parallel_rank()
+        self.learner = learner
+        self.asleep = False
+        self.gathered_bytes = 0  # that `gather` has had from other ranks
+        self.dtype: torch.dtype = getattr(torch, learner.config.train.dtype)
+        self.tp = learner.config.parallel.tp
+        self.tp_rank = parallel_state.get_tensor_model_parallel_rank()
         self.stage = parallel_state.get_pipeline_model_parallel_rank()
         self.stages = stage_layers(learner.arch, learner.config.parallel)
         self.weights = {source: weight for weight in weight_map(learner.arch) for source in weight.sources}
@@ -46,26 +50,43 @@ class LearnerState:
                         yield piece._replace(megatron=piece.megatron._replace(name=name))
 
     @torch.no_grad()
+    def published_shard(self, weight: Weight) -> Tensor:
+        """This rank's shard of one of its stage's weights, with any adapter merged."""
+        shard = self.parameters[weight.name]
+        return self.adapters[shard].merged(shard) if shard in self.adapters else shard.detach()
+
+    def new_buffer(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.learner.device)
+
+    def shareable_buffer(self, size: int) -> Tensor:
+        """One that another process can map."""
+        if self.learner.device.type == "cuda":
+            return self.new_buffer(size)
+        torch.multiprocessing.set_sharing_strategy("file_system")  # the default needs a common parent
+        storage = torch.UntypedStorage._new_shared(size * self.dtype.itemsize)  # share_memory_ would copy it
+        return self.new_buffer(0).set_(storage)
+
+    @torch.no_grad()
     def gather(self, source: str) -> Tensor:
         """A whole Hugging Face tensor, with any adapter merged. All of a data-parallel replica must call this."""
         weight = self.weights[source]
         stage, axis = home_stage(weight, self.stages), weight.axis
-        like = self.learner.parameters[0][1]
         if stage == self.stage:
-            shard = self.parameters[weight.name]
-            shard = self.adapters[shard].merged(shard) if shard in self.adapters else shard
+            shard = self.published_shard(weight)
             mine = [p.view for p in pieces(weight, shard, self.tp_rank, self.tp) if p.hf.name == source]
             whole = torch.cat(mine, axis) if len(mine) > 1 else mine[0]
+            self.gathered_bytes -= whole.nbytes
             if weight.split is not None and self.tp > 1:
                 length = weight.sources[source][axis]
-                shards = [like.new_empty(weight.resized(math.ceil(length / self.tp))) for _ in range(self.tp)]
+                shards = [self.new_buffer(*weight.resized(math.ceil(length / self.tp))) for _ in range(self.tp)]
                 shards[self.tp_rank].narrow(axis, 0, whole.shape[axis]).copy_(whole)
                 dist.all_gather(shards, shards[self.tp_rank], group=parallel_state.get_tensor_model_parallel_group())
                 whole = torch.cat(shards, axis).narrow(axis, 0, length)
         else:
-            whole = like.new_empty(weight.sources[source])
+            whole = self.new_buffer(*weight.sources[source])
         if len(self.stages) > 1:
             dist.broadcast(whole, group=parallel_state.get_pipeline_model_parallel_group(), group_src=stage)
+        self.gathered_bytes += whole.nbytes
         return whole
 
     def norm(self) -> float:

@@ -27,6 +27,10 @@ class Family:
     head_dim: int | None = None  # where config.json has none, and it is not the width over the heads
     sglang_fused: dict[str, str] = field(default_factory=SGLANG_FUSED.copy)
 
+    def sglang_name(self, name: str) -> str:
+        """Of the parameter that a Hugging Face tensor becomes, or becomes part of."""
+        return ".".join(self.sglang_fused.get(part, part) for part in name.split("."))
+
 
 _QKV = {"self_attn.q_proj": "query_width", "self_attn.k_proj": "key_width", "self_attn.v_proj": "key_width"}
 QKV = (

@@ -26,7 +26,9 @@ def write_byte_tokenizer(folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def write_random_model(folder: Path, shape: dict[str, Any], dtype: torch.dtype, spread: float = 0.02, seed: int = 0) -> Model:
+def write_random_model(
+    folder: Path, shape: dict[str, Any], dtype: torch.dtype, spread: float = 0.02, seed: int = 0
+) -> Model:
     """`shape` is its config.json. Drawing every weight would take minutes at 7B, so one stretch of noise repeats."""
     folder.mkdir(parents=True)
     write_json(folder / "config.json", shape | {"bos_token_id": BYTE_TOKENS - 3, "eos_token_id": BYTE_TOKENS - 1})

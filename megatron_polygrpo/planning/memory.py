@@ -15,6 +15,8 @@ LEARNER_OVERHEAD, SAMPLER_OVERHEAD = 4 * GIB, 6 * GIB
 # Attention sees each sequence whole, prefix and all. Its rows may come to this many times a micro-batch's budget.
 MAX_REPEATS = 2
 HEAD_CHUNK_TOKENS = {"cuda": 1024, "cpu": 256}
+SMALL_BUCKET_MIB = 512
+LARGEST_BUCKET = 4 * GIB  # beyond this a request's own cost is nothing, and two buckets no longer overlap
 USUAL_PROMPT_LIMIT = 512  # for sizing a cache; the limit itself is reached by few prompts, if any
 CHECKPOINT_BYTES_PER_PARAMETER = 12  # fp32 master weights and two moments
 
@@ -47,6 +49,10 @@ def parameters(
     return sum(math.prod(weight.shard_shape(tp)) for weight in weights.values())
 
 
+def layer_parameters(arch: Architecture) -> int:
+    return (parameters(arch) - arch.vocab * arch.hidden * (1 if arch.tied else 2)) // arch.layers
+
+
 def trained_parameters(config: Config, arch: Architecture) -> int:
     return parameters(arch, lora_rank=config.train.lora_rank) - parameters(arch) or parameters(arch)
 
@@ -74,7 +80,7 @@ def learner_memory(config: Config, arch: Architecture, stage: int) -> LearnerMem
         gradients=4 * trained,
         optimizer=(8 if size == 4 else 12) * trained // parallel.dp,  # in fp32 the weights are their own masters
         reference=size * count if config.method.beta and not adapters else 0,
-        activations=_activations(config, arch, stage, len(stages[stage]), count),
+        activations=_activations(config, arch, stage, len(stages[stage])),
         overhead=LEARNER_OVERHEAD if config.run.device == "cuda" else 0,
     )
 
@@ -83,7 +89,7 @@ def worst_stage(config: Config, arch: Architecture) -> LearnerMemory:
     return max((learner_memory(config, arch, stage) for stage in range(config.parallel.pp)), key=sum)
 
 
-def _activations(config: Config, arch: Architecture, stage: int, layers: int, count: int) -> int:
+def _activations(config: Config, arch: Architecture, stage: int, layers: int) -> int:
     train, tp, size = config.train, config.parallel.tp, itemsize(config)
     tokens = max(train.micro_batch_tokens, context_tokens(config, arch))  # a long sequence is never split
     queries, keys = arch.query_width, arch.key_width
@@ -96,7 +102,9 @@ def _activations(config: Config, arch: Architecture, stage: int, layers: int, co
     if train.recompute:
         kept = in_flight * layers * tokens * size * arch.hidden // tp + layer
     else:
-        kept = in_flight * (layers * layer + (count if train.precision == "fp8" else 0))  # FP8 copies of the weights
+        # In FP8 a step keeps the layers' weights quantised, both ways round.
+        quantised = 2 * layers * layer_parameters(arch) // tp if train.precision == "fp8" else 0
+        kept = in_flight * layers * layer + quantised
     working = layer + 3 * tokens * size * arch.hidden
     if stage in (0, config.parallel.pp - 1):  # the head's chunk, or an embedding's dense gradient
         working += (
@@ -147,12 +155,36 @@ def resident_while_sampling(config: Config, arch: Architecture, gpu_bytes: int) 
 
 def _resident(config: Config, arch: Architecture, on_host: tuple[str, ...]) -> int:
     """A sleeping learner, with the largest bucket of weights, its flat copy and the next."""
-    bucket = max((config.rollout.bucket_mib or 512) << 20, arch.vocab * arch.hidden * itemsize(config))
+    bucket = _least_bucket(config, arch)
     if not colocated(config):
         return 2 * bucket
     stays = {"weights", "reference", "optimizer"}.difference(on_host)
     stages = (learner_memory(config, arch, stage) for stage in range(config.parallel.pp))
     return max(sum(getattr(stage, part) for part in stays) for stage in stages) + LEARNER_OVERHEAD + 3 * bucket
+
+
+def _least_bucket(config: Config, arch: Architecture) -> int:
+    """A bucket holds at least one tensor, and the embedding is the largest."""
+    largest = arch.vocab * arch.hidden * itemsize(config)
+    share = largest // config.rollout.tp if config.rollout.transport == "ipc" else largest
+    return max(_default_bucket(config), share)
+
+
+def _default_bucket(config: Config) -> int:
+    return (config.rollout.bucket_mib or SMALL_BUCKET_MIB) << 20
+
+
+def bucket_bytes(config: Config, arch: Architecture, gpu_bytes: int) -> int:
+    """How much of the weights travels in one request: as much as both sides have room for while they publish."""
+    if config.rollout.bucket_mib or config.run.device == "cpu" or not starts_servers(config):
+        return _default_bucket(config)
+    sampler = sampler_memory(config, arch, gpu_bytes)
+    if colocated(config):  # in the sleeping server's cache: this bucket, the one before, and what goes to and fro
+        room = (sampler.kv_cache + 3 * _least_bucket(config, arch)) // 4
+    else:  # the learner has the bucket, its flat copy and the one before; a server has two beside its cache
+        learner = worst_stage(config, arch)
+        room = min((gpu_bytes - sum(learner) + learner.activations) // 3, (gpu_bytes - sum(sampler)) // 2)
+    return max(_default_bucket(config), min(room, LARGEST_BUCKET))
 
 
 def sampler_fraction(config: Config, arch: Architecture, gpu_bytes: int) -> float:

@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from megatron_polygrpo.base.errors import RunError
+from megatron_polygrpo.base.prefix_tree import PrefixTree
 from megatron_polygrpo.base.records import Completion, Prompt
 from megatron_polygrpo.base.stop_strings import StopStrings
 from megatron_polygrpo.config.resolve import concurrency
@@ -22,8 +23,7 @@ from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.models.checksum import checksum
 from megatron_polygrpo.rollout.drawing import draw_tokens
 from megatron_polygrpo.rollout.kv_cache import DecodingCache, Prefill
-from megatron_polygrpo.rollout.prefix_tree import PrefixTree
-from megatron_polygrpo.rollout.sampler import Bucket
+from megatron_polygrpo.rollout.sampler import Bucket, each_limit
 
 PREFILL_TOKENS = 1024  # in one pass: enough to make up for reading the weights
 
@@ -58,17 +58,18 @@ class EmbeddedSampler:
         self,
         groups: Sequence[Sequence[Prompt]],
         temperature: float,
-        max_new_tokens: int,
+        max_new_tokens: int | Sequence[int],
         top_p: float = 1.0,
         top_k: int | None = None,
     ) -> list[Future[list[Completion]]]:
         futures: list[Future[list[Completion]]] = [Future() for _ in groups]
         size = max(1, self.concurrency // max(map(len, groups), default=1))
+        limits = each_limit(max_new_tokens, len(groups))
         draw = partial(draw_tokens, temperature=temperature, top_p=top_p, top_k=top_k)
 
         def sample(batch: slice) -> None:
             try:
-                completions = iter(self._generate(groups[batch], draw, max_new_tokens))
+                completions = iter(self._generate(groups[batch], draw, limits[batch]))
             except Exception as error:
                 for future in futures[batch]:
                     future.set_exception(error)
@@ -82,30 +83,31 @@ class EmbeddedSampler:
 
     @torch.inference_mode()
     def _generate(
-        self, groups: Sequence[Sequence[Prompt]], draw: Callable[..., tuple[Tensor, Tensor]], max_new_tokens: int
+        self, groups: Sequence[Sequence[Prompt]], draw: Callable[..., tuple[Tensor, Tensor]], limits: Sequence[int]
     ) -> list[Completion]:
         prompts = [prompt for group in groups for prompt in group]
+        most = [limit for group, limit in zip(groups, limits, strict=True) for _ in group]
         tree = PrefixTree([prompt.tokens for prompt in prompts])
         held, hidden = self._prefill(tree)
         hidden, places = hidden[[int(places[-1]) for places in tree.places]], iter(tree.places)
-        cache = DecodingCache(held, [[next(places) for _ in group] for group in groups], max_new_tokens - 1)
+        cache = DecodingCache(held, [[next(places) for _ in group] for group in groups], max(most) - 1)
         del held
         # One number a token from each response's own generator, so a response does not depend on its neighbours.
         generators = [np.random.default_rng(prompt.seed) for prompt in prompts]
         tokens: list[list[int]] = [[] for _ in prompts]
         logprobs: list[list[float]] = [[] for _ in prompts]
         live = list(range(len(prompts)))  # the prompt in each row of the cache
-        for length in range(1, max_new_tokens + 1):
+        for length in range(1, max(most) + 1):
             drawn, scores = draw(self.model.lm_head(hidden).float(), [generators[index].random() for index in live])
             for index, token, logprob in zip(live, drawn.tolist(), scores.tolist(), strict=True):
                 tokens[index].append(token)
                 logprobs[index].append(logprob)
             rows = list(range(len(live)))
             for row in reversed(range(len(live))):
-                if self._has_ended(tokens[live[row]]):
+                if length == most[live[row]] or self._has_ended(tokens[live[row]]):
                     rows[row] = rows[-1]
                     rows.pop()
-            if not rows or length == max_new_tokens:
+            if not rows:
                 break
             if len(rows) < len(live):
                 cache.keep(rows)
@@ -152,8 +154,8 @@ class EmbeddedSampler:
         for name, tensor in bucket.items():
             self.model.get_parameter(name).copy_(tensor)
 
-    def checksums(self) -> list[dict[str, str]]:
-        return [{name: str(checksum(parameter)) for name, parameter in self.model.named_parameters()}]
+    def checksums(self) -> list[list[dict[str, str]]]:
+        return [[{name: str(checksum(parameter)) for name, parameter in self.model.named_parameters()}]]
 
     def commit(self, version: str) -> None:
         """No cache outlives a call, so there is nothing to forget, to free, or to lose."""

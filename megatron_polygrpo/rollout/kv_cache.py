@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_polygrpo.rollout.prefix_tree import PrefixTree, common_length
+from megatron_polygrpo.base.prefix_tree import PrefixTree, common_length
 
 TILE_TOKENS = 128  # a tile's tokens are compared with all that any of them sees, so small tiles waste less
 SHARING_TOKENS = 512  # a shared prefix takes an attention call of its own, which costs as much as reading this many

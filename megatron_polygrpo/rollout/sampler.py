@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_polygrpo.base.records import Completion, Prompt
 
-# Hugging Face tensors by name; or, for the `ipc` transport, each learner rank's handle on its copy of them.
+# Hugging Face tensors by name; or, for the `ipc` transport, each learner rank's handle on its server's shards.
 Bucket = dict[str, Tensor] | list[str]
 
 
@@ -20,11 +20,11 @@ class Sampler(Protocol):
         self,
         groups: Sequence[Sequence[Prompt]],
         temperature: float,
-        max_new_tokens: int,
+        max_new_tokens: int | Sequence[int],
         top_p: float = 1.0,
         top_k: int | None = None,
     ) -> list[Future[list[Completion]]]:
-        """Samples under the weights last committed. At temperature 0 it is greedy.
+        """Samples under the weights last committed. At temperature 0 it is greedy. Each group may have its own limit.
 
         The log-probs are those before `top_p` and `top_k` cut the distribution, so these two are not for training.
         """
@@ -41,8 +41,8 @@ class Sampler(Protocol):
     def commit(self, version: str) -> None:
         """Puts what was sent to use, and forgets everything computed with older weights."""
 
-    def checksums(self) -> list[dict[str, str]]:
-        """By `tensor_name`. They can be compared only with the same replica's earlier ones."""
+    def checksums(self) -> list[list[dict[str, str]]]:
+        """For each of a replica's ranks, by `tensor_name`. They can be compared only with that rank's earlier ones."""
 
     def sleep(self) -> None:
         """Gives up the memory for sampling, and keeps the weights."""
@@ -53,3 +53,7 @@ class Sampler(Protocol):
         """Lets the work in hand end, and replaces lost replicas. They need weights afterwards."""
 
     def close(self) -> None: ...
+
+
+def each_limit(max_new_tokens: int | Sequence[int], groups: int) -> Sequence[int]:
+    return [max_new_tokens] * groups if isinstance(max_new_tokens, int) else max_new_tokens

@@ -13,6 +13,7 @@ import orjson
 from megatron_polygrpo.base.errors import RunError, SamplerLost
 from megatron_polygrpo.base.records import Completion
 from megatron_polygrpo.base.stop_strings import StopStrings
+from megatron_polygrpo.rollout.completions import NOTHING_YET, join
 
 # SGLang guards these with --api-key, and the rest with --admin-api-key.
 PLAIN_ROUTES = ("generate", "model_info", "server_info", "begin_weight_update", "end_weight_update", "v1/loads")
@@ -96,17 +97,14 @@ class ServerClient:
         """The server has no tokenizer, so we look for stop strings between segments, and drop what follows one."""
         if not stop_strings.strings:
             return await self._generate(prompts, sampling, version)
-        written = [Completion(np.zeros(0, np.int32), np.zeros(0, np.float32), truncated=True)] * len(prompts)
+        written = [NOTHING_YET] * len(prompts)
         for length in range(0, sampling["max_new_tokens"], SEGMENT_TOKENS):
             if not (live := [index for index, completion in enumerate(written) if completion.truncated]):
                 break
             so_far = [np.concatenate([prompts[index], written[index].tokens]) for index in live]
             limit = {"max_new_tokens": min(SEGMENT_TOKENS, sampling["max_new_tokens"] - length)}
             for index, segment in zip(live, await self._generate(so_far, sampling | limit, version), strict=True):
-                tokens = np.concatenate([written[index].tokens, segment.tokens])
-                logprobs = np.concatenate([written[index].logprobs, segment.logprobs])
-                end = stop_strings.end(tokens.tolist(), length)
-                written[index] = Completion(tokens[:end], logprobs[:end], segment.truncated and end is None)
+                written[index] = join(written[index], segment, stop_strings)
         return written
 
     async def _generate(
@@ -141,9 +139,9 @@ class ServerClient:
         reply = await self.call("generate", body | {"logprob_start_len": 0})
         return np.array([entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]], np.float32)
 
-    async def checksums(self) -> dict[str, str]:
-        ranks = [rank["checksums"] for rank in (await self.call("weights_checker", {"action": "checksum"}))["ranks"]]
-        return {name: " ".join(rank[name] for rank in ranks) for name in ranks[0]}
+    async def checksums(self) -> list[dict[str, str]]:
+        ranks = (await self.call("weights_checker", {"action": "checksum"}))["ranks"]
+        return [rank["checksums"] for rank in ranks]
 
 
 def _completion(reply: dict[str, Any], sampling: dict[str, Any]) -> Completion | None:

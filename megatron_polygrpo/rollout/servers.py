@@ -4,9 +4,8 @@ import asyncio
 import os
 import resource
 import threading
-import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from functools import partial
 from itertools import batched
 from typing import Any
@@ -21,9 +20,9 @@ from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.base.stop_strings import StopStrings
 from megatron_polygrpo.config.resolve import concurrency, replicas, starts_servers
 from megatron_polygrpo.config.settings import Config
-from megatron_polygrpo.distributed.signals import check_stop
+from megatron_polygrpo.distributed.waiting import wait_until
 from megatron_polygrpo.models.families import Family
-from megatron_polygrpo.rollout.sampler import Bucket
+from megatron_polygrpo.rollout.sampler import Bucket, each_limit
 from megatron_polygrpo.rollout.scheduling import ExpectedLengths, Wave, share_out, start_waves
 from megatron_polygrpo.rollout.server_client import Address, ServerClient
 from megatron_polygrpo.rollout.supervisor import read_address
@@ -42,9 +41,13 @@ class ServerPool:
         stop_strings: StopStrings | None = None,
     ) -> None:
         """`host` is where the servers can reach this process. `family` is needed to send them weights."""
-        self.config, self.host, self.version = config, host, ""
-        self.run, self.fused = RunFolder(config.run.dir), family.sglang_fused if family else {}
-        self.stop_strings, self.lengths = stop_strings or StopStrings(), ExpectedLengths()
+        self.config = config
+        self.host = host
+        self.family = family
+        self.version = ""
+        self.run = RunFolder(config.run.dir)
+        self.stop_strings = stop_strings or StopStrings()
+        self.lengths = ExpectedLengths()
         self.sampling: dict[str, Any] = {"stop_token_ids": list(stop_ids)}
         # Stated, so that no default of the server or of generation_config.json applies.
         self.sampling |= {"min_p": 0.0, "repetition_penalty": 1.0}
@@ -67,24 +70,26 @@ class ServerPool:
         self,
         groups: Sequence[Sequence[Prompt]],
         temperature: float,
-        max_new_tokens: int,
+        max_new_tokens: int | Sequence[int],
         top_p: float = 1.0,
         top_k: int | None = None,
     ) -> list[Future[list[Completion]]]:
-        sampling = self.sampling | {"temperature": temperature, "max_new_tokens": max_new_tokens}
-        sampling |= {"top_p": top_p, "top_k": top_k or -1}
+        sampling = self.sampling | {"temperature": temperature, "top_p": top_p, "top_k": top_k or -1}
         if top_k == 1:  # SGLang would take it for greedy, and leave the temperature out of the log-probs
             sampling |= {"top_p": 1e-9, "top_k": 2}
-        lengths, size = self.lengths.of(groups), max(1, concurrency(self.config) // max(map(len, groups), default=1))
+        lengths = self.lengths.of(groups)
+        limits = each_limit(max_new_tokens, len(groups))
+        size = max(1, concurrency(self.config) // max(map(len, groups), default=1))
         self.requests = [request for request in self.requests if not request.done()]
         requests: dict[int, Future[list[Completion]]] = {}
         # A group stays on one server: its prompts share a prefix, and one generator never repeats itself.
         for server, share in zip(self.servers, share_out(lengths, len(self.servers)), strict=True):
-            generate = partial(self._generate, server, sampling, self.version)
             # The first group goes alone, to cache what all groups share.
             waves = {Wave(): members for members in [share[:1], *batched(share[1:], size, strict=False)] if members}
             for wave, members in waves.items():
-                requests |= {n: self._start(wave.sample(groups[n], lengths[n], generate)) for n in members}
+                for n in members:
+                    generate = partial(self._generate, server, sampling | {"max_new_tokens": limits[n]}, self.version)
+                    requests[n] = self._start(wave.sample(groups[n], lengths[n], generate))
             self.requests.append(self._start(start_waves(list(waves), partial(server.wait_for_prefill, sampling))))
         self.requests += requests.values()
         return [requests[n] for n in range(len(groups))]
@@ -101,7 +106,7 @@ class ServerPool:
         return self.on_each(lambda server: server.logprobs(tokens)).result()
 
     def tensor_name(self, name: str) -> str:
-        return ".".join(self.fused.get(part, part) for part in name.split("."))
+        return self.family.sglang_name(name) if self.family else name
 
     def send(self, bucket: Bucket, version: str) -> None:
         self.transport.send(bucket, version)
@@ -112,7 +117,7 @@ class ServerPool:
             server.check_version(info["weight_version"], version)
         self.version = version
 
-    def checksums(self) -> list[dict[str, str]]:
+    def checksums(self) -> list[list[dict[str, str]]]:
         return self.on_each(ServerClient.checksums).result()
 
     def sleep(self) -> None:
@@ -133,8 +138,7 @@ class ServerPool:
         self.on_each(change).result()
 
     def recover(self) -> None:
-        while wait(self.requests, timeout=0.2).not_done:
-            check_stop()
+        wait_until(lambda: all(request.done() for request in self.requests))
         self.transport.reset()
         lost = [number for number, server in enumerate(self.servers) if server.lost]
         for number in lost:
@@ -167,18 +171,16 @@ class ServerPool:
 
     def _connect(self, number: int) -> ServerClient:
         rollout = self.config.rollout
-        deadline = time.monotonic() + rollout.startup_seconds
         if rollout.urls:
             key = os.environ.get("POLYGRPO_SGLANG_KEY", "")
             address = Address(rollout.urls[number].rstrip("/"), key, os.environ.get("POLYGRPO_SGLANG_ADMIN_KEY", key))
             name = f"The sampler at {address.url}"
         else:
             name = f"Sampler {number} (log: {self.run.sampler_log(number)})"
-            while is_listed(self.run.sampler_order(number)) or (started := read_address(self.config, number)) is None:
-                if time.monotonic() > deadline:
-                    raise RunError(f"{name} did not start within rollout.startup_seconds={rollout.startup_seconds:g}.")
-                check_stop()
-                time.sleep(0.2)
+            order = self.run.sampler_order(number)
+            wait_until(lambda: not is_listed(order) and read_address(self.run, number), rollout.startup_seconds)
+            if is_listed(order) or (started := read_address(self.run, number)) is None:
+                raise RunError(f"{name} did not start within rollout.startup_seconds={rollout.startup_seconds:g}.")
             address = started
         server = ServerClient(name, address, self.session, rollout.stall_seconds)
         server.info = self._start(server.call("server_info")).result()

@@ -33,3 +33,8 @@ def install() -> None:
     kernels = AbsentKernels("sgl_kernel")
     kernels.__spec__, kernels.__path__ = importlib.machinery.ModuleSpec("sgl_kernel", None, is_package=True), []
     sys.modules["sgl_kernel"] = kernels
+
+    from sglang.srt.configs import update_config
+
+    # It would pad the model for the absent kernels. Unpadded, each rank holds what it would on a GPU.
+    update_config.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_: model_config

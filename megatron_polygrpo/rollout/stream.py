@@ -1,6 +1,6 @@
-"""One step's groups, each graded as soon as its responses are in."""
+"""One round of sampling: each group is graded as soon as its responses are whole."""
 
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from concurrent.futures import Executor, Future
 from contextlib import suppress
 from functools import partial
 
@@ -8,73 +8,86 @@ from megatron_polygrpo.algorithm.advantages import group_advantages
 from megatron_polygrpo.base.errors import SamplerLost
 from megatron_polygrpo.base.records import Completion, Group
 from megatron_polygrpo.config.settings import RolloutConfig
-from megatron_polygrpo.data.prompt_source import Question
 from megatron_polygrpo.data.prompter import Prompter
-from megatron_polygrpo.distributed.signals import check_stop
+from megatron_polygrpo.distributed.waiting import wait_for_any
 from megatron_polygrpo.grading.rewards import RewardFunction
+from megatron_polygrpo.rollout.drafts import Draft
 from megatron_polygrpo.rollout.sampler import Sampler
 
 
 class GroupStream:
-    """Hands over a step's groups in the order in which they finish."""
+    """Hands over groups in the order in which they finish, and keeps those that outrun the budget."""
 
     def __init__(
         self,
-        questions: list[Question],
+        drafts: dict[int, Draft],
+        budget: float,
+        rollout: RolloutConfig,
         prompter: Prompter,
         reward_function: RewardFunction,
         graders: Executor,
         scale_advantages: bool,
     ) -> None:
-        self.questions, self.prompter, self.reward_function = questions, prompter, reward_function
-        self.graders, self.scale_advantages = graders, scale_advantages
-        self.pending: dict[int, Future[Group] | None] = dict.fromkeys(range(len(questions)))
-        self.groups: list[Group] = []  # those taken so far
+        """`drafts` are by their index in the step. Each response gains at most `budget` tokens."""
+        self.drafts = drafts
+        self.budget = budget
+        self.rollout = rollout
+        self.prompter = prompter
+        self.reward_function = reward_function
+        self.graders = graders
+        self.scale_advantages = scale_advantages
+        self.pending: dict[int, Future[Group | Draft] | None] = dict.fromkeys(drafts)
+        self.unfinished: dict[int, Draft] = {}
 
-    def submit(self, sampler: Sampler, rollout: RolloutConfig) -> None:
+    def submit(self, sampler: Sampler) -> None:
         """Asks for every group that was never asked for, or was lost."""
         missing = [i for i, group in self.pending.items() if not group or isinstance(group.exception(), SamplerLost)]
-        groups = [self.questions[index].prompts for index in missing]
-        sampled = sampler.submit(groups, rollout.temperature, rollout.max_new_tokens)
+        drafts = [self.drafts[index] for index in missing]
+        # A resume may have lowered the limit below what a carried response already has.
+        limits = [max(1, int(min(self.budget, self.rollout.max_new_tokens - draft.length))) for draft in drafts]
+        sampled = sampler.submit([draft.continuations() for draft in drafts], self.rollout.temperature, limits)
         for index, completions in zip(missing, sampled, strict=True):
             graded = self.pending[index] = Future()
             completions.add_done_callback(partial(self._hand_over, index, graded))
 
-    def wait_for(self, tokens: float) -> list[Group]:
-        """The groups not yet taken, once the untied ones hold this many tokens or none is left to come."""
-        ready, waiting = [], {future for future in self.pending.values() if future}
-        while waiting:
-            check_stop()
-            done, waiting = wait(waiting, 0.2, FIRST_COMPLETED)
-            for group in (future.result() for future in done):
-                ready.append(group)
-                tokens -= (
-                    0 if group.tied else sum(len(r.prompt.tokens) + len(r.completion.tokens) for r in group.responses)
-                )
-            if tokens <= 0:
-                break
-        return sorted(ready, key=lambda group: group.index)
+    def wait_for(self, tokens: float) -> dict[int, Group | Draft]:
+        """What is in and not yet taken, once it has this many tokens to learn from or nothing is left to come."""
+        ready = {}
+        waiting = {future: index for index, future in self.pending.items() if future}
+        while waiting and tokens > 0:
+            for future in wait_for_any(waiting):
+                outcome = ready[waiting.pop(future)] = future.result()
+                if isinstance(outcome, Group) and outcome.has_gradient:
+                    tokens -= sum(len(each.prompt.tokens) + len(each.completion.tokens) for each in outcome.responses)
+        return dict(sorted(ready.items()))
 
     def take(self, tokens: float) -> list[Group]:
-        ready = self.wait_for(tokens)
-        for group in ready:
-            del self.pending[group.index]
-        self.groups += ready
-        return ready
+        groups = []
+        for index, outcome in self.wait_for(tokens).items():
+            del self.pending[index]
+            if isinstance(outcome, Group):
+                groups.append(outcome)
+            else:
+                self.unfinished[index] = outcome
+        return groups
 
-    def _hand_over(self, index: int, graded: Future[Group], completions: Future[list[Completion]]) -> None:
+    def _hand_over(self, index: int, graded: Future[Group | Draft], completions: Future[list[Completion]]) -> None:
         """Grading happens off the sampler's thread, so it never holds up sampling."""
         with suppress(RuntimeError):  # the run has ended, and its graders with it
-            self.graders.submit(self._grade, index, graded, completions)
+            self.graders.submit(self._finish, index, graded, completions)
 
-    def _grade(self, index: int, graded: Future[Group], completions: Future[list[Completion]]) -> None:
-        problem, prompts = self.questions[index]
+    def _finish(self, index: int, graded: Future[Group | Draft], completions: Future[list[Completion]]) -> None:
         try:
-            responses = [
-                self.reward_function(problem, prompt, completion, self.prompter.decode(completion.tokens))
-                for prompt, completion in zip(prompts, completions.result(), strict=True)
-            ]
-            advantages = group_advantages([response.reward for response in responses], self.scale_advantages)
-            graded.set_result(Group(index, problem, responses, advantages))
+            draft = self.drafts[index].extended(completions.result(), self.prompter.stop_strings)
+            graded.set_result(self._grade(index, draft) if draft.is_whole(self.rollout.max_new_tokens) else draft)
         except Exception as error:
             graded.set_exception(error)
+
+    def _grade(self, index: int, draft: Draft) -> Group:
+        problem, prompts = draft.question
+        responses = [
+            self.reward_function(problem, prompt, completion, self.prompter.decode(completion.tokens))
+            for prompt, completion in zip(prompts, draft.written, strict=True)
+        ]
+        advantages = group_advantages([response.reward for response in responses], self.scale_advantages)
+        return Group(index, problem, responses, advantages)

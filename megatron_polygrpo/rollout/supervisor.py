@@ -34,8 +34,8 @@ from megatron_polygrpo.rollout.sglang_install import inspect_sglang
 ATTEMPTS = 2
 
 
-def read_address(config: Config, replica: int) -> Address | None:
-    path = RunFolder(config.run.dir).sampler_address(replica)
+def read_address(run: RunFolder, replica: int) -> Address | None:
+    path = run.sampler_address(replica)
     try:
         record = json.loads(path.read_text()) if is_listed(path) else None
     except FileNotFoundError:

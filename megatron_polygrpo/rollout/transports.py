@@ -106,7 +106,7 @@ class Streamed:
 
 
 class Ipc(Streamed):
-    """Each server rank maps the bucket that the learner rank on its own GPU holds, so nothing leaves the GPU."""
+    """Each server rank maps its own shards from the learner rank on its GPU, and copies them as they are."""
 
     def send(self, bucket: Bucket, version: str) -> None:
         assert isinstance(bucket, list)
@@ -116,16 +116,13 @@ class Ipc(Streamed):
         async def update(server: ServerClient) -> None:
             first = self.pool.servers.index(server) * tp
             body = {"serialized_named_tensors": bucket[first : first + tp], "weight_version": version}
-            await server.call("update_weights_from_tensor", body)
+            await server.call("update_weights_from_tensor", body | {"load_format": "direct"})
 
         self.travelling = self.pool.on_each(update)
 
 
 def share_tensors(tensors: dict[str, Tensor]) -> str:
-    """A handle for `Ipc`. It is good while `tensors`, which now holds copies in one buffer, lives."""
-    torch.multiprocessing.set_sharing_strategy("file_system")  # on a CPU; the default needs a common parent
-    parts = _flatten(tensors).split([tensor.numel() for tensor in tensors.values()])
-    tensors.update({name: part.view(t.shape) for (name, t), part in zip(tensors.items(), parts, strict=True)})
+    """A handle for `Ipc`, which is good while the tensors live. torch frees them only once it has been opened."""
     return base64.b64encode(ForkingPickler.dumps(list(tensors.items()))).decode()
 
 
@@ -136,7 +133,7 @@ class Broadcast(Streamed):
 
     def send(self, bucket: Bucket, version: str) -> None:
         assert isinstance(bucket, dict)
-        flat = _flatten(bucket)
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket.values()])
         self.set_updating(True)
         with self._all_or_none():
             if self.group is None:
@@ -210,10 +207,6 @@ def broadcast_backend(config: Config) -> str:
         log.info("Weights travel by gloo. NCCL is faster, and needs servers that this run starts, on its own torch.")
         return "gloo"
     return "nccl"
-
-
-def _flatten(tensors: dict[str, Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors.values()])
 
 
 TRANSPORTS: dict[str, Any] = {"folder": Folder, "ipc": Ipc, "group": Broadcast}

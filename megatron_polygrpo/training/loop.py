@@ -3,6 +3,7 @@
 from contextlib import closing
 from typing import cast
 
+from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.base.stopwatch import Stopwatch
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.distributed.ranks import Ranks
@@ -12,6 +13,7 @@ from megatron_polygrpo.training.checkpoints import Checkpoints
 from megatron_polygrpo.training.inputs import Inputs
 from megatron_polygrpo.training.metrics_logger import MetricsLogger
 from megatron_polygrpo.training.restoring import restore_learner
+from megatron_polygrpo.training.resuming import roll_back
 from megatron_polygrpo.training.rollout_manager import RolloutManager
 
 
@@ -24,16 +26,23 @@ def train(config: Config, inputs: Inputs | None, host: str) -> None:
             return
         rollouts = RolloutManager(config, inputs, host, ranks, watch)
         state, resumed = restore_learner(config, start, ranks)
-        learner, done = state.learner, resumed["step"]
-        logger = ranks.hosted(MetricsLogger, config, done, start.steps)
+        learner = state.learner
+        done = resumed["step"]
+        ranks.on_rank_0(roll_back, RunFolder(config.run.dir), done)
+        logger = ranks.make_on_rank_0(MetricsLogger, config, done, start.steps)
         checkpoints = Checkpoints(state, start, ranks)
         catch_stop_signals()
 
+        def evaluate(step: int, kind: str) -> None:
+            if not ranks.on_rank_0(MetricsLogger.has, logger, f"{kind}/"):
+                scores = rollouts.evaluate(step, held_out=kind == "validation")
+                ranks.on_rank_0(MetricsLogger.amend, logger, scores)
+
         def evaluate_if_due(step: int) -> None:
-            if config.eval.every and step and step % config.eval.every == 0 and not logger.has("eval/"):
-                logger.amend(rollouts.evaluate(step))
-            if config.data.validation and checkpoints.is_due(step) and not logger.has("validation/"):
-                logger.amend(rollouts.evaluate(step, held_out=True))
+            if config.eval.every and step and step % config.eval.every == 0:
+                evaluate(step, "eval")
+            if config.data.validation and checkpoints.is_due(step):
+                evaluate(step, "validation")
 
         with checkpoints.saving_at_exit():
             rollouts.start(state, done, resumed.get("prompt_source"))
@@ -45,13 +54,14 @@ def train(config: Config, inputs: Inputs | None, host: str) -> None:
                         learner.accumulate(chunk)
                 with watch.phase("learn"):
                     metrics = learner.update(step)
-                rollouts.sync_weights(step)
-                logger.log(step, rollouts.take_groups(), metrics | watch.lap())
+                metrics |= rollouts.sync_weights(step)
+                groups, sampling = rollouts.take_groups()
+                ranks.on_rank_0(MetricsLogger.log, logger, step, groups, metrics | sampling | watch.lap())
                 with watch.phase("checkpoint"):
                     checkpoints.save_if_due(step, rollouts.prompt_state(), finite=not metrics["skipped_updates"])
 
                 rollouts.check()
-                logger.check_progress(step == start.steps)
+                ranks.on_rank_0(MetricsLogger.check_progress, logger, step == start.steps)
                 if step < start.steps:
                     ranks.each(check_stop)
                 evaluate_if_due(step)

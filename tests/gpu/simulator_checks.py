@@ -118,6 +118,11 @@ def test_nccl_refuses_host_and_strided_tensors():
         dist.all_reduce(torch.ones(2), group=dist.new_group(backend="gloo"))
         with pytest.raises(RuntimeError, match="device type cpu"):
             dist.all_reduce(torch.ones(2), group=dist.new_group())
+        for collective in (dist.all_gather_into_tensor, dist.reduce_scatter_tensor, dist.all_to_all_single):
+            with pytest.raises(RuntimeError, match="device type cpu"):
+                collective(torch.ones(2), torch.ones(2))
+        with pytest.raises(NotImplementedError, match="does not know"):
+            dist.group.WORLD.allgather_coalesced([[mebibyte()]], [mebibyte()])
         with pytest.raises(ValueError, match="contiguous"):
             dist.broadcast(mebibyte()[::2], 0)
         with pytest.raises(RuntimeError, match="device type cpu"):

@@ -50,7 +50,9 @@ MODEL = tiny.GPU_SHAPE | {"spread": 0.03, "num_hidden_layers": 3}
 def make_gpu_case(folder, layout, case):
     """Lengths are awkward, one chunk is all padding, and gradients add up over several calls of the schedule."""
     settings = [*SETTINGS, *layout.settings, *case.settings]
-    return make_case(folder, settings, cuts=(3, 9, 12), steps=1, **MODEL | case.model)
+    return make_case(
+        folder, settings, cuts=(3, 9, 12), steps=2 if "train.precision=fp8" in settings else 1, **MODEL | case.model
+    )
 
 
 @pytest.fixture(scope="module")
@@ -81,5 +83,9 @@ def test_the_learner_is_close_to_transformers(run_in, layout, case):
     print(f"Relative error of the log-probs: {error:.2g}; of the worst gradient: {max(errors.values()):.2g}")
     assert error < tolerance
     assert not {name: value for name, value in errors.items() if not value < 8 * tolerance}
+    if len(seen["gradients"]) > 1:  # weights that stayed quantised from the first step would give its gradient again
+        for name, (first, second) in {name: [step[name] for step in expected["gradients"]] for name in errors}.items():
+            ours = seen["gradients"][1][name]
+            assert "_A" in name or relative_error(ours, second) < max(relative_error(ours, first), 8 * tolerance), name
     assert results[f"{case}-same-start"]["metrics"][0]["kl"] == 0
     assert all(rank["agrees"] for rank in seen["ranks"])

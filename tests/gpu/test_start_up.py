@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
+from megatron_polygrpo.base.errors import RunError
 from megatron_polygrpo.config.reading import apply_overrides
 from megatron_polygrpo.config.resolve import resolve_auto
 from megatron_polygrpo.config.settings import Config, TrainConfig
@@ -23,8 +24,8 @@ from tests import tiny
 
 
 @pytest.mark.gpu(card="h100")
-def test_sound_fp8_models_pass_the_check_of_weight_sync_and_ranks_wait_long(tmp_path):
-    for seed in range(6):
+def test_an_fp8_run_is_checked_at_bf16s_limit_as_it_starts_and_ranks_wait_long(tmp_path):
+    for seed in range(3):
         tiny.make_model(tmp_path / str(seed), seed=seed, **tiny.GPU_SHAPE)
     subprocess.run(
         [sys.executable, "-m", "tests.gpu.test_start_up", tmp_path], cwd=Path(__file__).parents[2], check=True
@@ -44,7 +45,13 @@ def check(folder):
     state = LearnerState(Learner(config, model.arch, open_weights(model)))
     state.load(open_weights(model))
     with closing(EmbeddedSampler(config, folder, [258])) as sampler:
-        WeightSync(state, sampler, Ranks(), list(PROBE.encode())).verify_weight_sync("first")
+        weight_sync = WeightSync(state, sampler, Ranks(), list(PROBE.encode()))
+        weight_sync.verify_weight_sync("first")
+        # The sampler's temperature is wrong by so little that FP8's own limit would pass it.
+        submit = sampler.submit
+        sampler.submit = lambda groups, temperature, length: submit(groups, 0.85 * temperature, length)
+        with pytest.raises(RunError, match=r"by 0\.[1-4].* bf16 explains at most"):
+            weight_sync.verify_weight_sync("second")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from megatron_polygrpo.models.locate import locate_model
 from megatron_polygrpo.models.lora import FreshAdapters
 from megatron_polygrpo.models.pieces import pieces
 from megatron_polygrpo.models.sources import open_weights
-from megatron_polygrpo.models.weight_map import trained_weights
+from megatron_polygrpo.models.weight_map import trained_weights, weight_map
 
 
 def run_cases(cases, folder):
@@ -67,6 +67,42 @@ def whole_adapters(state):
     return {name: adapter.cpu() for name, adapter in adapters.items()}
 
 
+def own_parameters(whole, arch, rank, tp):
+    """What SGLang's own loader would leave on a server rank, given Hugging Face's tensors."""
+
+    def cut(name, axis=0):
+        ways = min(tp, arch.kv_heads) if "k_proj" in name or "v_proj" in name else tp
+        return whole[name].chunk(ways, axis)[rank * ways // tp]
+
+    for name, tensor in whole.items():
+        if "q_proj" in name:
+            yield name.replace("q_proj", "qkv_proj"), torch.cat([cut(name.replace("q_p", f"{x}_p")) for x in "qkv"])
+        elif "gate_proj" in name:
+            yield name.replace("gate_proj", "gate_up_proj"), torch.cat([cut(name), cut(name.replace("gate", "up"))])
+        elif "o_proj" in name or "down_proj" in name:
+            yield name, cut(name, 1)
+        elif "norm" in name:
+            yield name, tensor
+        elif "embed" in name or "lm_head" in name:
+            yield name, torch.nn.functional.pad(tensor, (0, 0, 0, -len(tensor) % 64)).chunk(tp)[rank]
+
+
+def exchanged_shards(state, whole):
+    """For each size of server: whether this rank got its own shards exactly, their bytes, and the bytes received."""
+    from megatron_polygrpo.learner.shard_exchange import ShardExchange
+
+    arch, found = state.learner.arch, {}
+    weights = weight_map(arch)
+    for tp in (tp for tp in (1, 2, 4) if tp <= dist.get_world_size() and arch.heads % tp == 0):
+        exchange, ours = ShardExchange(state, tp, serving_ranks=dist.get_world_size()), {}
+        for bucket in (weights[:5], weights[5:]):
+            ours |= exchange.bucket(bucket, exchange.crosses_ranks(bucket))
+        right = dict(own_parameters(whole, arch, dist.get_rank() % tp, tp))
+        equal = ours.keys() == right.keys() and all(torch.equal(ours[key].float().cpu(), right[key]) for key in right)
+        found[tp] = (equal, sum(tensor.nbytes for tensor in ours.values()), exchange.received_bytes)
+    return found
+
+
 def run_case(config, policy, original, samples, steps, cuts):
     from megatron_polygrpo.learner.learner import Learner
     from megatron_polygrpo.learner.state import LearnerState
@@ -97,6 +133,7 @@ def run_case(config, policy, original, samples, steps, cuts):
         state.wake()
     after = weights()
     seen["changes"] = {name: after[name] - before[name] for name in after}
+    shards = exchanged_shards(state, after)
     # Every rank's master weights, tied and replicated copies too, must be what a sampler would be sent.
     masters = list(state.optimizer_pieces(copies=True, moments=False))
     dtype = getattr(torch, config.train.dtype)
@@ -105,7 +142,8 @@ def run_case(config, policy, original, samples, steps, cuts):
     agrees = all(torch.equal(p.view.to(dtype).float().cpu(), after[p.hf.name][p.hf.slices]) for p in masters)
     seen["ranks"] = [None] * dist.get_world_size()
     report = {
-        "agrees": agrees,
+        "agrees": agrees and all(equal for equal, _, _ in shards.values()),
+        "shards": shards,
         "weights": sum(p.nbytes for p in learner.model.parameters()),
         "gradients": sum(buffer.grad_data.nbytes for buffer in learner.ddp.buffers),
         "optimizer": sum(t.nbytes for _, p in learner.parameters for _, t, _ in learner.optimizer.state(p)),

@@ -27,7 +27,7 @@ def token_losses(new, old, start, sample, method):
         surrogate = bounded.detach() * sample.advantage * new
     else:
         surrogate = torch.minimum(ratio * sample.advantage, bounded * sample.advantage)
-    importance = (old - torch.tensor(sample.logprobs)).exp().clamp(max=2)
+    importance = (old - torch.tensor(sample.logprobs)).exp().clamp(max=method.importance_cap)
     kl = (start - new).exp() - (start - new) - 1
     return sample.weight * (method.beta * sample.kl_scale * kl - importance * surrogate)
 
@@ -64,7 +64,8 @@ def train(policy, original, samples, config, steps, adapters=None):
         {"params": [p for p in model.parameters() if p.dim() == 2], "weight_decay": settings.weight_decay},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
     ]
-    adam = torch.optim.AdamW(groups, lr=settings.lr, betas=(0.9, 0.999), eps=1e-8)
+    betas = (settings.adam_beta1, settings.adam_beta2)
+    adam = torch.optim.AdamW(groups, lr=settings.lr, betas=betas, eps=settings.adam_epsilon)
 
     def score(scorer, sample):
         return logprobs(scorer, sample.prompt.tolist(), sample.response.tolist(), config.rollout.temperature)

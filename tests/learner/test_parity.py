@@ -48,9 +48,18 @@ CASES = MAIN | {
             "train.final_lr_share=0.1",
         ]
     },
+    "other-cap-and-adam": {
+        "settings": [
+            "method.importance_cap=1.2",
+            "train.adam_beta1=0.5",
+            "train.adam_beta2=0.9",
+            "train.adam_epsilon=1e-4",
+        ]
+    },
     "token-mean-streamed": {"settings": [ONE_UPDATE, TOKEN_MEAN], "cuts": (3, 9, 12), "steps": 1},
     "lora-tied": {"settings": ["train.lora_rank=4"], "tied": True},
     "lora-qwen3-recompute": {"kind": "qwen3", "head_dim": 8, "settings": ["train.lora_rank=4", "train.recompute=true"]},
+    "fewer-kv-heads-than-server-ranks": {"num_key_value_heads": 2, "vocab_size": 320, "steps": 1},
     "long-positions-llama3-rope": {
         "kind": "llama",
         "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64},
@@ -70,13 +79,19 @@ LAYOUTS = {
 FEW = {
     "tp2-pp2": (
         ParallelConfig(tp=2, pp=2),
-        ["qwen2-tied-grpo", "llama-untied-gspo", "recompute", "lora-qwen3-recompute"],
+        ["qwen2-tied-grpo", "llama-untied-gspo", "lora-qwen3-recompute", "fewer-kv-heads-than-server-ranks"],
     ),
     "pp4": (ParallelConfig(pp=4), ["qwen2-tied-grpo"]),
     "tp4": (ParallelConfig(tp=4), ["qwen2-untied-grpo"]),
     "dp2-pp2": (ParallelConfig(dp=2, pp=2), ["streamed-in-four-chunks-one-empty", "fewer-sequences-than-ranks"]),
 }
-RUNS = {name: (layout, list(CASES)) for name, layout in LAYOUTS.items()} | FEW
+# The loss sees one token at a time, wherever that is, so its forms and the schedules need only one layout.
+ALONE = {name for name in MAIN if "gspo" in name and name != "llama-untied-gspo"}
+ALONE |= {"llama-untied-grpo", "qwen3-dapo", "mistral-cispo-cosine", "constant-divisor-linear", "other-cap-and-adam"}
+ALONE |= {"fewer-kv-heads-than-server-ranks"}
+RUNS = {
+    name: (layout, [case for case in CASES if name == "alone" or case not in ALONE]) for name, layout in LAYOUTS.items()
+} | FEW
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +150,17 @@ def test_bf16_is_close_and_publishes_its_master_weights(seen_in, expected, layou
     assert relative_error(ours["logprobs"][0], theirs["logprobs"][0]) < 0.01
     assert ours["norms"][0] == pytest.approx(theirs["norms"][0], rel=0.05)
     assert all(rank["agrees"] for rank in ours["ranks"])
+
+
+@pytest.mark.parametrize("layout", RUNS)
+def test_no_rank_receives_more_than_its_servers_share_and_an_equal_layout_next_to_nothing(seen_in, layout):
+    parallel, names = RUNS[layout]
+    for name in names:
+        for rank in seen_in(layout)[name]["ranks"]:
+            for server_tp, (_, share, received) in rank["shards"].items():
+                assert received <= share
+                if (server_tp, 1) == (parallel.tp, parallel.pp):
+                    assert received < 64 * 32 * 4 * 2, "only rows that the vocabulary's padding shifts may move"
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -39,7 +39,7 @@ from megatron_polygrpo.rollout.supervisor import ServerSupervisor, read_address
 from megatron_polygrpo.rollout.transports import TRANSPORTS
 from megatron_polygrpo.training.inputs import prepare_inputs
 from megatron_polygrpo.training.weight_sync import PROBE
-from tests import tiny
+from tests import forked, tiny
 from tests.processes import with_text
 from tests.sglang_envs import sglang_python
 from tests.shared import DATA, needs_data
@@ -114,7 +114,7 @@ def learn(rig, samples):
 
 
 def call(rig, route, body=None, key=None):
-    address = read_address(rig.config, 0)
+    address = read_address(rig.sampler.run, 0)
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {address.key if key is None else key}"}
     data = None if body is None else json.dumps(body).encode()
     return urllib.request.urlopen(urllib.request.Request(f"{address.url}/{route}", data, headers), timeout=60).read()
@@ -244,8 +244,19 @@ def test_each_transport_updates_a_server(server, transport, monkeypatch):
     server.sampler.transport.reset()
     monkeypatch.setattr(server.config.rollout, "transport", transport)
     monkeypatch.setattr(server.sampler, "transport", TRANSPORTS[transport](server.sampler))
+    monkeypatch.setattr(server, "weight_sync", new_weight_sync(server))
     check_updates(server, transport)
     server.sampler.transport.reset()
+    monkeypatch.undo()
+    server.weight_sync = new_weight_sync(server)  # the earlier one's record of what the server holds is out of date
+
+
+def new_weight_sync(rig):
+    from megatron_polygrpo.training.weight_sync import WeightSync
+
+    weight_sync = WeightSync(rig.state, rig.sampler, rig.ranks, rig.inputs.prompter.tokenizer.encode(PROBE))
+    weight_sync.verify_weight_sync("anew")
+    return weight_sync
 
 
 def test_no_cache_or_old_weight_survives_an_update(rig):
@@ -266,7 +277,7 @@ def test_a_server_refuses_callers_without_its_key(server):
     for route, body in [("server_info", None), ("generate", {}), ("update_weights_from_tensor", {})]:
         with pytest.raises(urllib.error.HTTPError, match="401"):
             call(server, route, body, key="guess")
-    key = read_address(server.config, 0).key
+    key = read_address(server.sampler.run, 0).key
     assert key not in (Path(server.config.run.dir) / "logs" / "sampler-0.log").read_text()
 
 
@@ -335,7 +346,7 @@ def test_a_response_from_other_weights_is_refused(server):
 
 
 def test_attaching_needs_the_key_and_the_same_dtype(server, monkeypatch):
-    config, address = copy.deepcopy(server.config), read_address(server.config, 0)
+    config, address = copy.deepcopy(server.config), read_address(server.sampler.run, 0)
     config.rollout.urls = [address.url]
     with pytest.raises(RunError, match="POLYGRPO_SGLANG_KEY"):
         ServerPool(config, [258], LOOPBACK)
@@ -345,6 +356,20 @@ def test_attaching_needs_the_key_and_the_same_dtype(server, monkeypatch):
     config.train.precision = "bf16"
     with pytest.raises(UserError, match="float32"):
         ServerPool(config, [258], LOOPBACK)
+
+
+def test_a_run_trains_on_an_attached_server(server, toy, tmp_path, monkeypatch):
+    address = read_address(server.sampler.run, 0)
+    monkeypatch.setitem(os.environ, "POLYGRPO_SGLANG_KEY", address.key)
+    settings = ["rollout.backend=sglang", f"rollout.urls={address.url}", "train.steps=2", f"run.dir={tmp_path}"]
+    forked.polygrpo("train", toy, *settings)
+    assert [step["sampler_gap"] < 1e-4 for step in tiny.metrics(tmp_path)] == [True, True]
+    server.weight_sync.verify_weight_sync("ours again")
+
+
+def test_each_group_may_have_its_own_limit(rig):
+    groups = rig.sampler.submit([rig.prompts, rig.prompts[:2]], 0.7, [2, 5])
+    assert [max(len(done.tokens) for done in group.result()) for group in groups] == [2, 5]
 
 
 @pytest.mark.parametrize("dropped", ["k_proj.weight", "up_proj.weight", "embed_tokens.weight", "down_proj.weight", ""])
@@ -367,6 +392,39 @@ def test_a_dropped_tensor_or_publish_is_caught_in_bf16_at_a_tiny_rate(bf16, drop
         bf16.weight_sync.publish("lossy")
 
 
+@pytest.mark.parametrize("fault", ["dropped", "stale", "swapped"])
+def test_a_dropped_stale_or_swapped_shard_is_caught_in_bf16_at_a_tiny_rate(bf16, fault, monkeypatch):
+    from megatron_polygrpo.training import publishing
+
+    if bf16.backend == "embedded":
+        pytest.skip("concerns servers only")
+    first, second = (f"model.layers.{layer}.self_attn.qkv_proj.weight" for layer in (0, 1))
+    share, earlier = publishing.share_tensors, {}
+
+    def remember(tensors):
+        earlier.update(tensors)
+        return share(tensors)
+
+    def spoil(tensors):
+        spoilt = {
+            "dropped": {name: tensor for name, tensor in tensors.items() if name != first},
+            "stale": tensors | {first: earlier[first]},
+            "swapped": tensors | {first: tensors[second], second: tensors[first]},
+        }
+        return share(spoilt[fault])
+
+    bf16.sampler.transport.reset()
+    monkeypatch.setattr(bf16.config.rollout, "transport", "ipc")
+    monkeypatch.setattr(bf16.sampler, "transport", TRANSPORTS["ipc"](bf16.sampler))
+    monkeypatch.setattr(publishing, "share_tensors", remember)
+    weight_sync = new_weight_sync(bf16)
+    learn(bf16, sample(bf16))
+    monkeypatch.setattr(publishing, "share_tensors", spoil)
+    with pytest.raises(RunError, match="weights were not updated" if fault == "swapped" else "qkv.* did not arrive"):
+        weight_sync.publish("spoilt")
+        learn(bf16, sample(bf16))
+
+
 def test_start_up_catches_tensors_under_the_wrong_names(bf16, monkeypatch):
     send = bf16.sampler.send
 
@@ -383,7 +441,7 @@ def test_a_dead_server_is_replaced_only_when_it_is_asked_for(bf16):
     """On a shared GPU the rollout manager asks while the learner sleeps."""
     if bf16.backend == "embedded":
         pytest.skip("concerns servers only")
-    port = f"--port={read_address(bf16.config, 0).url.rpartition(':')[2]}"
+    port = f"--port={read_address(bf16.sampler.run, 0).url.rpartition(':')[2]}"
     before = set(with_text(psutil.Process().children(), "sglang_main.py"))
     with_text(before, port)[0].kill()
     with pytest.raises(SamplerLost):

@@ -13,6 +13,9 @@ from tests import forked, tiny
 from tests.processes import running, with_text
 from tests.sglang_envs import sglang_python
 
+# A random model ends a response after some 130 tokens, so the longest of two is often cut by a step's budget.
+CARRYING = ["rollout.carry_over=0.5", "rollout.max_new_tokens=400", "method.constrained=1"]
+
 
 def sglang(toy, run, *settings):
     return [
@@ -63,7 +66,7 @@ def test_learns_in_secret_on_two_servers(toy, tmp_path):
 def test_survives_a_dead_and_a_hung_server(toy, tmp_path):
     run, log = tmp_path / "run", tmp_path / "log"
     settings = ["train.steps=400", "rollout.stall_seconds=15", "rollout.max_restarts=1", "train.max_tied_steps=999"]
-    with running(log, *sglang(toy, run, *settings, "train.lr=1e-4")) as process:
+    with running(log, *sglang(toy, run, *settings, "train.lr=1e-4", *CARRYING)) as process:
         for fault in (signal.SIGKILL, signal.SIGSTOP):
             steps = len(tiny.metrics(run))
             tiny.wait_until(lambda: len(tiny.metrics(run)) > steps + 2, process)  # noqa: B023
@@ -76,6 +79,8 @@ def test_survives_a_dead_and_a_hung_server(toy, tmp_path):
     assert len(re.findall("Recovering, attempt 1 of 1", text)) == 2 and "answered nothing" in text
     steps = tiny.metrics(run)
     assert [step["step"] for step in steps] == list(range(1, len(steps) + 1))
+    assert sum(step["groups"] for step in steps) + steps[-1]["carried"] == 4 * len(steps)
+    assert any(step["stale_tokens"] for step in steps)
     assert max(step["sampler_gap"] for step in steps) < 1e-4
 
 
@@ -98,6 +103,25 @@ def test_resumes_with_the_same_questions_and_bounds_its_restarts(toy, tmp_path):
     assert asked(run) == asked(plain)
     first, *ahead = (step["sampler_gap"] for step in tiny.metrics(run)[done:])
     assert first < 1e-4 < 1e-3 < min(ahead), "the sampler has the checkpoint's weights, and then runs a step ahead"
+
+
+SWAP_SHARDS_AFTER_STEP_3 = """
+from megatron_polygrpo.rollout.transports import Ipc
+send = Ipc.send
+Ipc.send = lambda self, handles, version: send(self, handles[:: -1 if version.endswith("-3") else 1], version)
+"""
+
+
+def test_shards_cross_stages_to_a_server_with_more_ranks_than_kv_heads_and_a_swap_stops_the_run(tmp_path):
+    """With LoRA, tied embeddings, a padded vocabulary and groups that are carried over."""
+    toy = tiny.make_task(tmp_path, tiny.make_model(tmp_path / "model", tied=True, num_key_value_heads=1))
+    settings = ["parallel.pp=2", "rollout.tp=2", "rollout.placement=shared", "train.lora_rank=4", *CARRYING]
+    output = forked.polygrpo(*sglang(toy, tmp_path / "run", *settings), status=1, prelude=SWAP_SHARDS_AFTER_STEP_3)
+    assert "though not by this run" in output
+    steps = tiny.metrics(tmp_path / "run")
+    weights = (tmp_path / "model" / "model.safetensors").stat().st_size
+    assert len(steps) == 3 and max(step["sampler_gap"] for step in steps) < 1e-4
+    assert 0.1 * weights < steps[0]["publish/bytes"] < 0.5 * weights
 
 
 def test_a_server_that_cannot_start_is_named(toy, tmp_path):

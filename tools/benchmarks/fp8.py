@@ -22,7 +22,11 @@ def run(args: Namespace, scratch: Path) -> dict:
 
     model = next(iter(work.make_models(scratch).values()))
     samples, logprobs = work.make_samples(4, model.arch.vocab, tied=False), []
-    toy = [*toy_settings(scratch / "toy", toy_shape(model.arch, 1, 1), "even_tokens"), "rollout.backend=embedded", "train.steps=20"]
+    toy = [
+        *toy_settings(scratch / "toy", toy_shape(model.arch, 1, 1), "even_tokens"),
+        "rollout.backend=embedded",
+        "train.steps=20",
+    ]
     figures: dict = {"hardware": work.HARDWARE}
     for name, settings in PRECISIONS.items():
         config = work.make_config("method.beta=0", *settings)

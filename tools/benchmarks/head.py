@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import work
-from megatron_polygrpo.learner.head import Head
+from megatron_polygrpo.learner.head import Head, stand_in_loss
 
 TOKENS, HIDDEN, VOCAB = 16384, 1536, 151936
 
@@ -49,7 +49,7 @@ def run(args: Namespace, scratch: Path) -> dict:
     def ours() -> None:
         chosen = hidden.index_select(0, positions)
         scores = head(chosen, weight, targets, 1.0, lambda logprobs, _: torch.ones_like(logprobs))
-        ((chosen * scores.hidden_grad).sum() + 0 * weight[0, 0]).backward()
+        stand_in_loss(chosen, weight, scores.hidden_grad).backward()
         hidden.grad = weight.grad = None
 
     def stock() -> None:

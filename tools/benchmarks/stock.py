@@ -30,6 +30,8 @@ def stock_step(learner: Learner, samples: list[Sample]) -> float:
         logits = model(batch.tokens[None], None, None, packed_seq_params=packed_parameters(batch))[0]
         return response_logprobs(logits, batch.positions, batch.targets)
 
+    # Its output layer returns a gradient, which Megatron adds to a tied embedding's only with this mark.
+    learner.model.embedding.word_embeddings.weight.zero_out_wgrad = learner.arch.tied
     batches = micro_batches(samples, learner.config, learner.device)
     with torch.no_grad():
         for batch in batches if learner.reference is not None else ():
@@ -39,5 +41,6 @@ def stock_step(learner: Learner, samples: list[Sample]) -> float:
         new = logprobs(learner.ddp, batch)
         terms = policy_loss(learner.config.method, new, batch.loss_inputs)
         (terms.loss * batch.loss_inputs.weights).sum().backward()
+    learner.model.embedding.word_embeddings.weight.zero_out_wgrad = False
     finalize_model_grads([learner.ddp])
     return learner.optimizer.update(learner.config.train.lr, len(samples))

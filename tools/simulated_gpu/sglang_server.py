@@ -29,6 +29,7 @@ def move_to_cpu() -> None:
     os.environ.update(SGLANG_USE_CPU_ENGINE="1", TORCHDYNAMO_DISABLE="1")
     sys.modules["sgl_kernel"] = _absent_kernels()
     after_import("torch", _adapt_torch)
+    after_import("sglang.srt.configs.update_config", _shard_as_on_a_gpu)
     if MEMORY_SAVER in os.environ:
         after_import("sglang.srt.model_executor.model_runner", _refuse_work_while_asleep)
 
@@ -87,6 +88,10 @@ def _adapt_torch() -> None:
 
     ipc.accept_handles()
     nccl.make_groups_on_gloo()
+
+
+def _shard_as_on_a_gpu() -> None:
+    sys.modules["sglang.srt.configs.update_config"].adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
 
 
 def _refuse_work_while_asleep() -> None:
