@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from itertools import pairwise
 from typing import NamedTuple
 
 import regex
@@ -46,12 +47,14 @@ class Extraction(NamedTuple):
     parts: list[str]  # of the final answer: several where it lists solutions, repeats itself or hedges
     marked: bool  # the final answer stands where the style asks for it
     thinking: str | None  # None where there is no tag, or it comes after the answer
+    either: bool = False  # an "or" stands between the parts
 
 
 class _Answer(NamedTuple):
     parts: list[str]
     start: int
     after_marker: bool
+    either: bool = False
 
 
 class _Box(NamedTuple):
@@ -65,7 +68,7 @@ def extract(response: str, style: str = "paper", prompt: str = "", languages: tu
         thinking, conclusion = split_thinking(response, prompt)
         box = _last_boxes(conclusion, languages)
         answer = box or _last_marked(conclusion, languages)
-        return Extraction(answer.parts if answer else [], box is not None, thinking)
+        return Extraction(answer.parts if answer else [], box is not None, thinking, bool(answer and answer.either))
 
     answer = _last_marked(response, languages) or _last_boxes(response, languages)
     label = _OPENING_LABEL.match(response)
@@ -74,7 +77,7 @@ def extract(response: str, style: str = "paper", prompt: str = "", languages: tu
     if answer is None:
         return Extraction([], False, response[start:] if tag >= 0 else None)
     thinking = response[start : answer.start] if 0 <= tag < answer.start else None
-    return Extraction(answer.parts, answer.after_marker, thinking)
+    return Extraction(answer.parts, answer.after_marker, thinking, answer.either)
 
 
 def split_thinking(response: str, prompt: str) -> tuple[str | None, str]:
@@ -107,7 +110,7 @@ def _last_marked(text: str, languages: tuple[str, ...]) -> _Answer | None:
         if box := _last_boxes(body, languages):
             is_repeated = _NUMBER.findall(line) == _NUMBER.findall(box.parts[-1]) != []
             is_marked = is_repeated or (_has_value(line) and not _WORD.search(line))
-            return _Answer(box.parts, marker.start() if is_marked else marker.end() + box.start, is_marked)
+            return _Answer(box.parts, marker.start() if is_marked else marker.end() + box.start, is_marked, box.either)
         if _is_heading(line, body, markers[-1][1] if markers else ""):
             first, _, rest = body.partition("\n")
             is_lone = len(_NUMBER.findall(first)) == 1 or _OTHER_VALUE.search(first)
@@ -172,7 +175,9 @@ def _last_boxes(text: str, languages: tuple[str, ...]) -> _Answer | None:
     first = len(boxes) - 1
     while first and _links(text[boxes[first - 1].end : boxes[first].start], languages):
         first -= 1
-    return _Answer([box.content for box in boxes[first:]], boxes[first].start, False)
+    links = (text[before.end : after.start] for before, after in pairwise(boxes[first:]))
+    either = any(vocabulary(languages).hedge_word.search(link) for link in links)
+    return _Answer([box.content for box in boxes[first:]], boxes[first].start, False, either)
 
 
 def _links(between: str, languages: tuple[str, ...]) -> bool:
@@ -183,7 +188,7 @@ def _links(between: str, languages: tuple[str, ...]) -> bool:
     if not rest:
         return "\n" not in between or "," in between
     words = vocabulary(languages)
-    return not _NUMBER.search(rest) and bool(words.and_word.fullmatch(rest) or words.or_word.search(rest))
+    return not _NUMBER.search(rest) and bool(words.and_word.fullmatch(rest) or words.hedge_word.search(rest))
 
 
 def _has_value(text: str) -> bool:

@@ -5,19 +5,19 @@ import regex
 from megatron_polygrpo.grading.notation import without_text_commands
 from megatron_polygrpo.grading.vocabulary import Vocabulary, folded
 
-_FUNCTION = r"(?:sqrt|(?:arc)?(?:sin|sen|cos|tan|cot|c?tg)h?|sec|csc|exp|log|l[gn]|pi)"
+FUNCTION = r"(?:sqrt|(?:arc)?(?:sin|sen|cos|tan|cot|c?tg)h?|sec|csc|exp|log|l[gn]|pi)"
 # Letters that multiply. Any other run of letters is a word, and ct, pt, qt and mt are units.
 PRODUCT = r"(?:ab|abcd?|[ab]c|pq|uv|[xyz]{2,3}|(?<=\d)(?:mn|[abckmnpqr]{1,2}[xyz]|[abknruvxyz]t))(?![\p{L}\p{M}])"
 _NOT_MATHS = r"[^\P{L}a-zA-Z\p{Greek}]"
 _WORD = (
-    rf"(?<![\\\p{{Latin}}{{])(?!{_FUNCTION}[a-z]?\b|{PRODUCT})"
+    rf"(?<![\\\p{{Latin}}{{])(?!{FUNCTION}[a-z]?\b|{PRODUCT})"
     rf"(?:[a-zA-Z]{{3}}|\p{{Greek}}{{3}}|[a-zA-Z]*+{_NOT_MATHS})[\p{{L}}\p{{M}}]*+"
 )
 PROSE = regex.compile(_WORD)
 LABEL = regex.compile(r"^[\p{L}\p{M} ']{2,}:(?:- | )?")
 _OPERATOR = r"[+*/=<>^_]|- |\\(?:cdot|times|in|[lg]eq?|ne)\b"
 _SPOKEN = (
-    rf"(?!{_FUNCTION}[a-z]?\b|{PRODUCT})[\p{{Latin}}ʻ](?:[\p{{Latin}}\p{{M}}ʻʼ'-]++|(?<![a-zA-Z]))"
+    rf"(?!{FUNCTION}[a-z]?\b|{PRODUCT})[\p{{Latin}}ʻ](?:[\p{{Latin}}\p{{M}}ʻʼ'-]++|(?<![a-zA-Z]))"
     rf"(?=[ ,])(?! (?:{_OPERATOR}))"
     r"|\p{Greek}{3,}+|[^\P{L}\p{Latin}\p{Greek}][\p{M}\p{Po}]*+"
 )
@@ -30,7 +30,7 @@ _LETTER_RUN = regex.compile(
     r"(?<![\\a-zA-Z])(?<=[^\s=+*/^_{(,-] ?)(?:[^\P{L}\p{Greek}]|\p{Greek}{2}|μ(?=\.))[\p{L}\p{M}]*"
 )
 _SHORT_WORD = regex.compile(rf"(?<= )(?!{PRODUCT})\p{{L}}{{2}}(?: \p{{L}}|[.^])")  # "za mraba", "sm²"
-_COMMAND = regex.compile(rf"\\[a-zA-Z]+|{_FUNCTION}")
+_COMMAND = regex.compile(rf"\\[a-zA-Z]+|{FUNCTION}")
 UNIT_LETTERS = frozenset("mglLhs")
 
 _FUNCTION_NAMES = {"sen": "sin", "tg": "tan", "ctg": "cot", "cotg": "cot", "lg": "log"}
@@ -57,7 +57,7 @@ def without_words(answer: str, words: Vocabulary, keep: set[str]) -> str:
 def without_unit(formula: str, words: Vocabulary, keep: set[str]) -> str:
     for run in _LETTER_RUN.finditer(formula):
         letters, start = run[0], run.start()
-        if not _CLOSING.fullmatch(formula, start) or set(letters) <= keep or regex.fullmatch(_FUNCTION, letters):
+        if not _CLOSING.fullmatch(formula, start) or set(letters) <= keep or regex.fullmatch(FUNCTION, letters):
             continue
         # A single letter needs a space: 2m is as likely a product.
         is_unit = folded(letters) in words.units or (letters in UNIT_LETTERS and formula[start - 1] == " ")

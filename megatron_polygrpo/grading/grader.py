@@ -4,11 +4,10 @@ import re
 
 from megatron_polygrpo.base.records import Grade
 from megatron_polygrpo.config.settings import RewardConfig
-from megatron_polygrpo.grading.comparison import MAX_ANSWER_CHARACTERS, is_gold
+from megatron_polygrpo.grading.comparison import MAX_ANSWER_CHARACTERS, MAX_ITEMS, all_are_gold, is_gold, is_list
 from megatron_polygrpo.grading.extraction import extract
 from megatron_polygrpo.grading.notation import tidy, visible
 
-MAX_PARTS = 12  # of the one answer; it bounds the symbolic comparisons that a response can cause
 MIN_OWN_CHARACTERS = 20  # thinking with less than this beside its copied sentences is an echo
 _MIN_COPIED_SENTENCE = 8
 _TAGS = re.compile(r"\[Thinking\]|</?think>")
@@ -28,7 +27,7 @@ def grade(
 ) -> Grade:
     """`prompt` is the text that the model was shown, worked examples included. Safe to call from any thread."""
     languages = tuple(language for language in (asked, question_language) if language)
-    parts, marked, thinking = extract(response, style, prompt, languages)
+    parts, marked, thinking, either = extract(response, style, prompt, languages)
     thinking = thinking and visible(thinking)
     too_short = thinking is not None and not _is_at_least(thinking, min_thinking)
     if not parts:
@@ -40,7 +39,7 @@ def grade(
     if echo and _squeezed(mark + extracted) in _squeezed(prompt):
         return Grade(extracted, correct=False, format=False, too_short=too_short)
 
-    verdict = is_gold(extracted, answer, languages) if len(parts) == 1 else _are_gold(parts, answer, languages)
+    verdict = is_gold(extracted, answer, languages) if len(parts) == 1 else _are_gold(parts, either, answer, languages)
     well_formed = marked and thinking is not None and not too_short and not echo
     return Grade(extracted, bool(verdict), well_formed, too_short, failed=verdict is None, marked=marked)
 
@@ -49,17 +48,14 @@ def grade_rewards(result: Grade, config: RewardConfig) -> dict[str, float]:
     return {"accuracy": config.accuracy * result.correct, "format": config.format * result.format}
 
 
-def _are_gold(parts: list[str], gold: str, languages: tuple[str, ...]) -> bool | None:
+def _are_gold(parts: list[str], either: bool, gold: str, languages: tuple[str, ...]) -> bool | None:
     """Several parts are right if together they are the gold's list, or if each of them is the gold."""
     spellings = list(dict.fromkeys(parts))
-    if len(spellings) > MAX_PARTS or max(map(len, spellings)) > MAX_ANSWER_CHARACTERS:
+    if len(spellings) > MAX_ITEMS or max(map(len, spellings)) > MAX_ANSWER_CHARACTERS:
         return False
-    if ("," in gold or "\\pm" in gold) and is_gold(", ".join(map(tidy, spellings)), gold, languages):
+    if is_list(gold) and is_gold((" or " if either else ", ").join(map(tidy, spellings)), gold, languages):
         return True
-    verdict: bool | None = True
-    for spelling in spellings:
-        verdict = verdict and is_gold(spelling, gold, languages)
-    return verdict
+    return all_are_gold(((spelling, gold) for spelling in spellings), languages)
 
 
 def _is_at_least(thinking: str, characters: int) -> bool:

@@ -11,20 +11,31 @@ _SIGNS = str.maketrans(
     dict.fromkeys("−‐‒–—", "-")
     | dict.fromkeys("٬،、⹁፣", ",")
     | dict.fromkeys("٫。۔።", ".")
-    | {"٪": "%", "⁄": "/", "∕": "/", "’": "'", "፦": ":"}
+    | {"٪": "%", "⁄": "/", "∕": "/", "∗": "*", "⋅": "·", "∙": "·", "∶": ":", "∣": "|", "’": "'", "፦": ":"}
 )
 _INVISIBLE = regex.compile(r"[\p{Default_Ignorable_Code_Point}\u2800]+")
-_RAISED = regex.compile(r"[⁺⁻]?[⁰¹²³⁴-⁹]+")
-_LOWERED = regex.compile(r"[₀-₉]+")
-_VULGAR_FRACTION = regex.compile(r"[¼-¾⅐-⅞]")
+_RAISED = regex.compile(r"[⁺⁻⁽]*[⁰¹²³⁴-⁹ⁿⁱˣʸᵏᵐᵗ][⁰¹²³⁴-⁹ⁿⁱˣʸᵏᵐᵗ⁺⁻⁽⁾]*")
+_LOWERED = regex.compile(r"[₀-₉ₐₖₘₙₓᵢ][₀-₉ₐₖₘₙₓᵢ₊₋]*")
+_VULGAR_FRACTION = regex.compile(r"([¼-¾⅐-⅞])(?=((?<!\d.)[π√])?)")
 _ETHIOPIC = regex.compile(r"[፩-፼]+")
 _NATIVE_DIGIT = regex.compile(r"[^\D0-9]")
 # `**` between two operands is a power, unless it closes an earlier one.
 _EMPHASIS = regex.compile(r"(?<![0-9a-zA-Z)])(\*{1,3}|_{1,2})(?=[^\s*_])(.+?)(?<=\S)\1|`+")
 _TAG = regex.compile(r"</?(?:answer|b|strong|em|p|br|s)\s*/?>|<\|\w+\|>")
-_STYLE = regex.compile(r"\\(?:boxed|fbox|mathbf|boldsymbol|bm|underline)\s*(\{((?:[^{}]++|(?1))*+)\})")
+_STYLE = regex.compile(r"\\(?:boxed|fbox|mathbf|mathbb|mathit|boldsymbol|bm|underline)\s*(\{((?:[^{}]++|(?1))*+)\})")
 _MATHS_DELIMITER = regex.compile(r"(?<!\\)(?:\$+|\\[()\[\]])|\\displaystyle")
-_LATEX_SPACE = regex.compile(r"(?<!\\)\\(?:[,;: ]|q?quad|$)|~|\\(?:left|right)\b")
+_LATEX_SPACE = regex.compile(
+    r"(?<!\\)\\(?:[,;: ]|q?quad|$)|~|\\(?:m?(?:left|right)|middle|[bB]igg?[lrm]?)(?![a-zA-Z])\.?"
+)
+_NAMED_BRACKET = regex.compile(r"\\(?:[lr](?:vert|brace|brack|paren)|vert)(?![a-zA-Z])")
+_BRACKETS = {"lbrace": r"\{", "rbrace": r"\}", "lbrack": "[", "rbrack": "]", "lparen": "(", "rparen": ")"}
+_LONG_DASH = regex.compile(r"(?<=[\p{L}\p{M}]) ?(?:[—―─]{2,}|⸺|--(?!-))")  # Chinese sets it where English has a colon
+_GLUED_FUNCTION = regex.compile(
+    r"(?<![\\a-zA-Z])(?:arc)?(?:sin|sen|cos|tan|cot|c?tg|sec|csc|log|ln)(?=\p{Greek})|(?<=\p{Greek})(?:sin|cos|tan|cot|log|ln)"
+)
+_HIGHER_ROOT = regex.compile(
+    r"(?:(∛)|∜|(?<![\w)}])\^\{(\w+)\}√) ?(?:(\(((?:[^()]++|(?3))*+)\))|((?:-?\d+(?:\.\d+)?|\w)(?:\^\{\w+\})?))"
+)
 _LATEX_TEXT = regex.compile(r"\\(?:text(?:bf|it|rm|normal)?|mbox|mathrm)\s*\{([^{}]*)\}")
 # 0.1\overline{6}, 0,1(6), 0.\dot{1}\dot{2}, and the same with a combining bar or dot
 _REPEATING = regex.compile(
@@ -51,6 +62,7 @@ def tidy(answer: str) -> str:
     if "\\" in answer or "{" in answer or "~" in answer:
         answer = _STYLE.sub(r"\2", _STYLE.sub(r"\2", answer))
         answer = _LATEX_SEPARATOR.sub(r"\1\2", _LATEX_SPACE.sub(" ", answer))
+        answer = _NAMED_BRACKET.sub(lambda name: _BRACKETS.get(name[0][1:], "|"), answer)
     if "\\" in answer or "$" in answer:
         answer = _MATHS_DELIMITER.sub("", answer).replace("\\$", "")
     if "\\" in answer or "(" in answer or not answer.isascii():
@@ -72,9 +84,15 @@ def _as_fraction(decimal: regex.Match[str]) -> str:
 
 def _fold_unicode(text: str) -> str:
     # NFKC alone would turn 2³ into 23 and 1½ into 11/2.
-    text = _RAISED.sub(r"^{\g<0>}", visible(text))
+    text = _RAISED.sub(r"^{\g<0>}", _LONG_DASH.sub(":", visible(text)))
     text = _LOWERED.sub(r"_{\g<0>}", text)
-    text = _VULGAR_FRACTION.sub(r" \g<0>", text)
+    text = _VULGAR_FRACTION.sub(lambda part: f"({part[1]})" if part[2] else f" {part[1]}", text)
     text = _ETHIOPIC.sub(lambda numeral: str(ethiopic_value(numeral[0])), text)
     text = unicodedata.normalize("NFKC", text).translate(_SIGNS)
-    return _NATIVE_DIGIT.sub(lambda digit: str(unicodedata.decimal(digit[0], 0)), text)
+    text = _NATIVE_DIGIT.sub(lambda digit: str(unicodedata.decimal(digit[0], 0)), text)
+    return _HIGHER_ROOT.sub(_as_root, _GLUED_FUNCTION.sub(r"\\\g<0> ", text))
+
+
+def _as_root(root: regex.Match[str]) -> str:
+    degree = root[2] or (3 if root[1] else 4)
+    return rf"\sqrt[{degree}]{{{root[4] or root[5]}}}"

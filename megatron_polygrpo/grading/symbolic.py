@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import threading
+import unicodedata
 from functools import lru_cache
 from pathlib import Path
 
@@ -20,13 +21,43 @@ CPU_SECONDS = 3.0
 MEMORY_BYTES = 2**30
 _SLOTS = threading.BoundedSemaphore(4)
 
-_LATEX = str.maketrans(
-    {"π": r"\pi ", "∞": r"\infty ", "×": r"\times ", "·": r"\cdot ", "÷": "/", "±": r"\pm ", "°": r"^\circ "}
-    | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "∪": r"\cup ", "∈": r"\in ", "θ": r"\theta ", "λ": r"\lambda "}
-)
-_ROOT = regex.compile(r"(?:√|(?<![\\a-z])sqrt) ?(?:(\(((?:[^()]++|(?1))*+)\))|(\d+|\w))")
+_COMMANDS = {
+    "∞": "infty",
+    "×": "times",
+    "·": "cdot",
+    "±": "pm",
+    "∓": "mp",
+    "≤": "le",
+    "≥": "ge",
+    "≠": "ne",
+    "∪": "cup",
+    "∩": "cap",
+    "∈": "in",
+    "∉": "notin",
+    "∖": "setminus",
+    "⊂": "subset",
+    "⊆": "subseteq",
+    "∅": "emptyset",
+    "⌊": "lfloor",
+    "⌋": "rfloor",
+    "⌈": "lceil",
+    "⌉": "rceil",
+    "⟨": "langle",
+    "⟩": "rangle",
+    "∠": "angle",
+    "λ": "lambda",
+    "Δ": "Delta",
+    "Ω": "Omega",
+    **{letter: unicodedata.name(letter).split()[-1].lower() for letter in "αβγδεζηθκμνξπρστφχψω"},
+}
+_LATEX = str.maketrans({sign: rf"\{name} " for sign, name in _COMMANDS.items()} | {"÷": "/", "°": r"^\circ "})
+# math-verify would read sin x · cos x as the sine of a product.
+_FACTOR = regex.compile(r"(\\(?:sin|cos|tan|cot|ln)) +([a-z]|\\[a-z]++) *(?=\*|\\cdot|\\times)")
+_NEGATIVE_CUBE_ROOT = regex.compile(r"\\sqrt\[3\]\{-([\d.]+)\}")  # SymPy takes a complex root
+_VARIANT = regex.compile(r"\\var(?=phi|theta|epsilon)")
+_ROOT = regex.compile(r"(?:√|(?<![\\a-z])sqrt) ?(?:(\(((?:[^()]++|(?1))*+)\))|(\d+(?:\.\d+)?|\w))")
 _EXPONENT = regex.compile(r"^(-?[\d.]+)[eE](-\d\d|-[4-9])$")  # 2e-1 may mean Euler's number
-_BARE_COMMAND = regex.compile(r"(?<![\\a-zA-Z{])(pi|sin|cos|tan|cot|log|ln)\b")
+_BARE_COMMAND = regex.compile(r"(?<![\\a-zA-Z{])(pi\b|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln)(?=[a-z]?(?![a-z]))")
 
 
 class _Worker:
@@ -88,7 +119,7 @@ def equivalent(gold: str, answer: str) -> bool | None:
     """Whether two formulas are equal, or None where finding out takes too much time or memory."""
     with _SLOTS:
         worker = _take_worker()
-        verdict = worker.compare(_as_latex(gold), _as_latex(answer))
+        verdict = worker.compare(as_latex(gold), as_latex(answer))
         if verdict is None:
             worker.stop()
         else:
@@ -96,6 +127,9 @@ def equivalent(gold: str, answer: str) -> bool | None:
         return verdict
 
 
-def _as_latex(formula: str) -> str:
+def as_latex(formula: str) -> str:
     formula = _ROOT.sub(r"\\sqrt{\2\3}", _EXPONENT.sub(r"\1\\times10^{\2}", formula).replace("**", "^"))
-    return _BARE_COMMAND.sub(r"\\\1", formula).translate(_LATEX)
+    formula = _NEGATIVE_CUBE_ROOT.sub(r"(-\\sqrt[3]{\1})", formula)
+    formula = _VARIANT.sub(r"\\", formula).replace("\\varnothing", "\\emptyset")
+    formula = _BARE_COMMAND.sub(r"\\\1 ", formula).translate(_LATEX)
+    return _FACTOR.sub(r"\1(\2)", formula)

@@ -18,10 +18,63 @@ _LACKING_SCALES = (
     dict.fromkeys(_LAKH, 10**5)
     | dict.fromkeys(_CRORE, 10**7)
     | {"백": 100, "వేల": 1000, "వెయ్యి": 1000, "ngàn": 1000, "tỉ": 10**9}
+    | dict.fromkeys(("hundred", "hundert", "honderd", "сотен", "сотни", "सौ", "শত", "వందల", "ratus", "መቶ"), 100)
+    | dict.fromkeys(("ሺህ", "ሽህ", "ሺሕ", "thousands", "tausende", "milliers", "millier", "ألفا", "সহস্র"), 1000)
+    | dict.fromkeys(("ሚልዮን", "ሚሊየን", "ሚልየን", "মিলিয়ন", "मिलियन", "ملین", "మిలియన్ల"), 10**6)
+    | dict.fromkeys(("ቢልዮን", "ቢሊየን", "বিলিয়ন", "बिलियन", "بلین", "بليون", "مليارات", "milyar", "millardos"), 10**9)
 )
+# These count only in their own language. CLDR has none of them, or only their singular.
+_OWN_SCALES = {
+    "ak": {100: "ɔha aha", 10**6: "mpempem"},
+    "ee": {100: "alafa", 1000: "akpewo", 10**6: "miliɔnwo"},
+    "en": {1000: "grand", 10**6: "mn", 10**9: "bn"},
+    "ha": {100: "ɗari dari", 1000: "dubbai", 10**6: "miliyoyi"},
+    "ig": {100: "narị"},
+    "lg": {
+        100: "kikumi bikumi ebikumi",
+        1000: "lukumi olukumi nkumi enkumi",
+        10**4: "mutwalo omutwalo mitwalo emitwalo",
+    }
+    | {10**6: "kakadde akakadde bukadde obukadde", 10**9: "kawumbi akawumbi buwumbi obuwumbi"},
+    "ln": {100: "nkama kama", 1000: "nkoto koto bankoto", 10**6: "milio bamilio efuku", 10**9: "miliare"},
+    "om": {100: "dhibba", 10**6: "miliyoona miliyoonii", 10**9: "biliyoona biliyoonii"},
+    "rw": {100: "ijana magana", 1000: "igihumbi ibihumbi", 10**6: "miliyoni", 10**9: "miliyari"},
+    "sn": {100: "zana mazana", 1000: "chiuru zviuru churu zvuru", 10**6: "miriyoni mamiriyoni"}
+    | {10**9: "bhiriyoni mabhiriyoni"},
+    "st": {100: "lekgolo makgolo lekholo makholo", 1000: "sekete dikete likete"}
+    | {10**6: "milione dimilione limilione", 10**9: "bilione dibilione libilione"},
+    "sw": {100: "mia", 1000: "maelfu", 10**6: "mamilioni"},
+    "ar": {100: "مئة مائة مئات"},
+    "pt": {10**6: "mi", 10**9: "bi"},
+    "th": {100: "ร้อย"},
+    "vi": {100: "trăm", 10**4: "vạn"},
+    "wo": {100: "téeméer", 1000: "junni", 10**6: "milyoŋ miliyoŋ million tamndareet", 10**9: "milyaar miliyaar"},
+    "xh": {100: "ikhulu amakhulu", 1000: "iwaka amawaka lamawaka", 10**6: "isigidi izigidi yezigidi sezigidi"}
+    | {10**9: "ibhiliyoni iibhiliyoni"},
+    "yo": {100: "ọgọrun", 10**6: "milionu miliọnu"},
+    "zu": {100: "ikhulu amakhulu", 1000: "izinkulungwane eziyizinkulungwane", 10**6: "izigidi eziyizigidi"}
+    | {10**9: "ibhiliyoni amabhiliyoni"},
+}
 # CLDR lists the formal conjunctions only. These are patterns.
-_LACKING_AND = ("と", "又", "与", "與", "[과와]", "กับ", r"\boraz\b", r"\bও\b")
-_LACKING_OR = (r"か(?=[\s,]*(?:$|[\d\\-]|[a-z] ?=))", "或者", "[还還]是", "あるいは", "もしくは", "혹은", r"\bঅথবা\b")
+_LACKING_AND = ("と", "又", "与", "與", "[과와]", "กับ", r"\boraz\b", r"\bও\b", r"(?<=\d )e(?= [iy] ?=)")
+_LACKING_OR: tuple[str, ...] = (
+    r"か(?=[\s,]*(?:$|[\d\\-]|[a-z] ?=))",
+    "或者",
+    "[还還]是",
+    "あるいは",
+    "もしくは",
+    "혹은",
+    r"\bঅথবা\b",
+)
+_LACKING_OR += ("要[么麼]", "抑或", "それとも", "아니면", r"\b(?:либо|albo|oppure|cyangwa|okanye|yookaan|kapa)\b")
+_OWN_OR = {"lg": "oba", "ln": "to", "ee": "alo", "om": "ykn", "sn": "kana", "wo": "walla", "zu": "noma"}
+_MAYBE = (
+    r"[也或][许許]|可能|说不定|不是(?=.{1,20}就是)|たぶん|多分|おそらく|かも|大概|ひょっと|아마|어쩌면|อาจ|บางที"
+    r"|\b(?:maybe|perhaps|possibly|alternatively"
+    r"|probably|(?:could|might) (?:also )?be|vielleicht|eventuell|möglicherweise"
+    r"|peut-être|quizás?|tal ?vez|forse"
+    r"|misschien|może|возможно|может быть|labda|pengine|mungkin|có lẽ|belki|शायद|হয়তো|బహుశా|ربما|شاید|ምናልባት)\b"
+)
 
 # CLDR has no words for operations.
 MINUS = (
@@ -64,7 +117,7 @@ _LETTERS = regex.compile(r"[\p{L}\p{M}]*")
 # Marks that writers often leave out: Latin accents and tones, Arabic vowels, and the nukta.
 _OPTIONAL_MARKS = regex.compile(r"(?<=\p{Latin})\p{Mn}+|[\u064b-\u0655\u093c]")
 _LONGEST_PHRASE = 32
-_FALSE_FRIENDS = ("조각", "만두", "만큼", "พันธ")  # nouns that only begin like a scale word: 조각 is a slice
+_FALSE_FRIENDS = ("조각", "만두", "만큼", "พันธ", "ร้อยละ")  # nouns that only begin like a scale word: 조각 is a slice
 
 
 class Vocabulary(NamedTuple):
@@ -74,6 +127,7 @@ class Vocabulary(NamedTuple):
     units: frozenset[str]  # cm, Stunden, ตร.ซม
     and_word: regex.Pattern[str]
     or_word: regex.Pattern[str]
+    hedge_word: regex.Pattern[str]  # "or", or "maybe" in the group of that name
 
 
 @cache
@@ -87,6 +141,10 @@ def vocabulary(languages: tuple[str, ...]) -> Vocabulary:
         scales |= {word: scale for word, scale in _scales(locale).items() if word not in units}  # mil is also a mile
     for locale in reversed(own):  # the first language decides a word such as "billion"
         scales |= _scales(locale)
+    codes = [tag.split("-")[0] for tag in (*languages, "en")]
+    for code in codes:
+        for scale, names in _OWN_SCALES.get(code, {}).items():
+            scales = dict.fromkeys(map(folded, names.split()), scale) | scales
 
     def conjunction(kind: str, lacking: Iterable[str]) -> regex.Pattern[str]:
         words = {word for locale in own for word in _conjunctions(locale, kind)}
@@ -95,7 +153,9 @@ def vocabulary(languages: tuple[str, ...]) -> Vocabulary:
         patterns = [*lacking, *map(_whole_word, sorted(words, key=lambda word: (-len(word), word)))]
         return regex.compile("|".join(patterns), regex.IGNORECASE)
 
-    return Vocabulary(scales, units, conjunction("standard", _LACKING_AND), conjunction("or", _LACKING_OR))
+    or_word = conjunction("or", [*_LACKING_OR, *(_whole_word(_OWN_OR[code]) for code in codes if code in _OWN_OR)])
+    hedge_word = regex.compile(f"(?P<maybe>{_MAYBE})|{or_word.pattern}", regex.IGNORECASE)
+    return Vocabulary(scales, units, conjunction("standard", _LACKING_AND), or_word, hedge_word)
 
 
 def folded(text: str) -> str:
