@@ -10,6 +10,7 @@ from megatron_polygrpo.data.layouts import text_of
 
 Choices = dict[str, str]  # each option by its label
 _LABEL = re.compile(r"(?:^|(?<=[\s,;]))\(?([A-Ja-j]) ?[).:] ?")
+_CLEAR_LEAD = 4  # times as many rows; a file may have a stray answer
 
 
 def read_choices(value: Any) -> Choices:
@@ -71,18 +72,22 @@ def _by_place(first: int) -> Callable[[str, Choices], str | None]:
     return find
 
 
-ANSWER_KEYS = {
-    "label": _by_label,
-    "place, from 0": _by_place(0),
-    "place, from 1": _by_place(1),
-    "text": _by_text,
-}
+ANSWER_KEYS = {"label": _by_label, "text": _by_text, "from-0": _by_place(0), "from-1": _by_place(1)}
 
 
-def fitting_keys(sample: Sequence[tuple[str, Choices]], is_index: bool) -> list[str]:
-    """The ways to name a choice that fit most answers, the likeliest first. `is_index` is what their type suggests."""
-    fits = {name: sum(find(*row) is not None for row in sample) for name, find in ANSWER_KEYS.items()}
-    best = [name for name, count in fits.items() if count == max(fits.values())]
-    if best[0] == "label":
-        return best[:1]
-    return best if is_index else sorted(best, key=lambda name: name != "text")
+def fitting_keys(rows: Sequence[tuple[str, Choices]]) -> list[str]:
+    """The way to name a choice that fits most answers, and then those that the rows do not rule out."""
+    labels = {name: [find(*row) for row in rows] for name, find in ANSWER_KEYS.items()}
+    best = max(labels, key=lambda name: sum(label is not None for label in labels[name]))
+    if best == "label" or not any(labels[best]):
+        return [best]
+
+    def is_rival(name: str) -> bool:
+        pairs = list(zip(labels[best], labels[name], strict=True))
+        if all(ours == theirs or None in (ours, theirs) for ours, theirs in pairs):
+            return False
+        only_ours = sum(ours is not None and theirs is None for ours, theirs in pairs)
+        only_theirs = sum(ours is None and theirs is not None for ours, theirs in pairs)
+        return only_ours <= _CLEAR_LEAD * only_theirs
+
+    return [best, *filter(is_rival, labels)]

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import regex
 
 from megatron_polygrpo.base.errors import UserError
 from megatron_polygrpo.config.settings import DataConfig
+from megatron_polygrpo.data.layouts import UnusableRow, read_answer
+from megatron_polygrpo.data.solutions import is_prose, is_worked_solution
 
 Column = tuple[str, ...]  # keys from the row inwards: verl's answer is ("reward_model", "ground_truth")
 
@@ -23,9 +26,14 @@ USUAL_NAMES = {
         *("output", "label", "correct"),
     ),
     "language": ("language", "lang", "locale", "language_code", "extra_info.language", "extra_info.lang"),
+    "id": ("problem_id", "question_id", "qid", "id", "uid", "unique_id"),
     "choices": ("question.choices", "choices", "options"),
     "context": ("body", "passage", "context"),  # SVAMP and ASDiv keep a problem's facts apart from its question
 }
+SOLUTION_NAMES = ("chosen", "solution", "output", "response")
+_OTHER_ANSWER = re.compile(
+    r"(?:final|exact|short|numeric(?:al)?|true|right|reference|gold(?:en)?|gt|)(?:answer|ans|result)s?"
+)
 # Prose that is no part of a problem: solutions, and MSVAMP's English original.
 _NOT_MISSED = (*USUAL_NAMES["answer"], "reject", "rejected", "rationale", "explanation", "query")
 _PROSE = regex.compile(r"(?:\p{L}[\p{L}\p{M}]+,? ){3}|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{8}")
@@ -58,7 +66,51 @@ def choose_columns(sample: Sequence[dict[str, Any]], config: DataConfig, source:
             )
     if chosen["question"] == ("instruction",) and ("input",) in available:  # Alpaca's layout splits the question
         chosen["input"] = ("input",)
+    if not config.answer_column and holds_solutions(sample, chosen["answer"]):
+        others = [column for column in available if column not in chosen.values()]
+        chosen["answer"] = _short_answers(sample, chosen["answer"], others, source)
     return chosen
+
+
+def holds_solutions(sample: Sequence[dict[str, Any]], column: Column) -> bool:
+    """Whether most of a column is working that marks no answer."""
+    is_solution = is_worked_solution if _spelling(column[-1]) in SOLUTION_NAMES else is_prose
+    texts = list(filter(None, _answers(sample, column)))
+    return sum(map(is_solution, texts)) > len(texts) / 2
+
+
+def _short_answers(sample: Sequence[dict[str, Any]], solutions: Column, others: list[Column], source: str) -> Column:
+    """The column with the solutions' results, known by its name. One that only looks like it is asked about."""
+    endings = [re.sub(r"\W", "", text[-80:]) for text in _answers(sample, solutions)]
+    named, alike = [], []
+    for column in others:
+        texts = _answers(sample, column)
+        if sum(bool(text) and len(text) < 100 and not is_prose(text) for text in texts) <= len(texts) / 2:
+            continue
+        if _OTHER_ANSWER.fullmatch(_spelling(column[-1])) or _spelling(column[-1]) in map(
+            _spelling, USUAL_NAMES["answer"]
+        ):
+            named.append(column)
+        bare = [re.sub(r"\W", "", text) for text in texts]
+        concluded = sum(bool(text) and text in ending for text, ending in zip(bare, endings, strict=True))
+        if "answer" in _spelling(column[-1]) or concluded > 0.6 * len(texts):
+            alike.append(column)
+    if len(sure := [column for column in named if column in alike]) == 1:
+        return sure[0]
+    if named or alike:
+        raise UserError(
+            f"{source}: {'.'.join(solutions)} holds worked solutions that mark no answer. Set data.answer_column to "
+            f"the column of short answers, such as {' or '.join(repr('.'.join(column)) for column in named or alike)}."
+        )
+    return solutions
+
+
+def _answers(sample: Sequence[dict[str, Any]], column: Column) -> list[str]:
+    texts = [""] * len(sample)
+    for index, row in enumerate(sample):
+        with suppress(UnusableRow):  # it is reported when it is read
+            texts[index] = read_answer(cell(row, column))
+    return texts
 
 
 def unused_prose(sample: Sequence[dict[str, Any]], chosen: dict[str, Column]) -> list[str]:

@@ -241,7 +241,9 @@ def _is_well_quoted(file: IO[str], path: Path) -> bool:
     file.seek(0)
     cells = chain.from_iterable(csv.reader(_lines(file, path), delimiter="\t", strict=True))
     try:
-        # A cell that holds both has swallowed the rows between two unrelated quotation marks.
-        return not any("\t" in cell and "\n" in cell for cell in cells)
+        may_span_rows = any("\t" in cell and "\n" in cell for cell in cells)
     except csv.Error:
         return False
+    # Where every line is a whole row by itself, that cell has swallowed the rows between two unrelated marks.
+    file.seek(0)
+    return not may_span_rows or len({line.count("\t") for line in _lines(file, path) if line.strip()}) > 1

@@ -7,19 +7,10 @@ from typing import Any
 
 import regex
 
-from megatron_polygrpo.base.languages import writes_decimal_comma
 from megatron_polygrpo.grading.extraction import boxed
-from megatron_polygrpo.grading.notation import tidy
 
-TWO_READINGS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 # MGSM8KInstruct and MAPO wrap each question in Alpaca's prompt, and name its language there.
 _WRAPPER_LANGUAGE = re.compile(r"completes the request in ([A-Z]\w+)|Please answer in ([A-Z]\w+)")
-_CALCULATION = re.compile(r"<<[^<>]*>>")
-_NUMBER = r"(?:(?<![\d)] )(?<![\w)])-)?(?:\d++(?:[.,/]\d++|[ \xa0\u202f]\d{3}(?!\d))*+|\.\d++)"
-_ANY_NUMBER = re.compile(_NUMBER)
-_RESULT = regex.compile(rf"= ?\p{{Sc}}? ?({_NUMBER})(?! ?[-+*/x×] ?\p{{Sc}}?\d)")
-_WORKING = regex.compile(r"\d ?= ?\p{Sc}?\d|\p{Latin}{3} |[^\P{L}\p{Latin}\p{Greek}]")
-_TERM = regex.compile(r"\d[\d.,/]*|[\p{L}\p{M}]+")
 _NO_VALUE = re.compile(r"N/A|NaN|nan|#(?:N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
 _PLACEHOLDER = re.compile(r"(?:proof|not ?found|null|n/a|tbd|todo|略|(?:证明)?见解析)\.?", re.IGNORECASE)
 _UNIT_IN_BRACKETS = regex.compile(r"(?<=^[-\d.,/:]*\d) \(\p{L}[\p{L}\p{M} .'/-]+\)$")  # ASDiv's "12 (eggs)"
@@ -98,27 +89,3 @@ def plain_answer(answer: str) -> str:
     if answer.isdecimal():
         return answer
     return "" if _PLACEHOLDER.fullmatch(answer) else _UNIT_IN_BRACKETS.sub("", answer)
-
-
-def is_worked_solution(text: str) -> bool:
-    """Whether it is a sentence or a sum, and not a number with a unit or a formula."""
-    return not text.isdecimal() and "\\" not in text and bool(_WORKING.search(text)) and len(_TERM.findall(text)) > 2
-
-
-def closing_number(solution: str, language: str | None) -> str:
-    """The result of a worked solution that marks none: its last line's last equation or, without one, last number."""
-    lines = reversed(_CALCULATION.sub("", solution).splitlines())
-    result = next((found[-1] for line in lines if (found := _RESULT.findall(line) or _ANY_NUMBER.findall(line))), "")
-    # It comes from prose in that language, where 1.250 is a grouped number.
-    return result.replace(".", "") if writes_decimal_comma(language) and TWO_READINGS.fullmatch(result) else result
-
-
-def is_sure(result: str, solution: str) -> bool:
-    """Whether a solution's last equation, its last number and its last <<48/2=24>> agree on a whole number."""
-    if re.search(r"/|[.,](?!00$)\d{1,2}$", result):  # $0.50 often stands for 50 cents
-        return False
-    text = _CALCULATION.sub("", solution)
-    equations, numbers = _RESULT.findall(text), _ANY_NUMBER.findall(text.rpartition("\n")[2])
-    noted = [note.rpartition("=")[2].removesuffix(">>") for note in _CALCULATION.findall(solution)]
-    stated = (result, *equations[-1:], *noted[-1:], *(numbers if "=" not in text.rpartition("\n")[2] else numbers[-1:]))
-    return bool(equations) and len({re.sub(r"[.,]00?$|\D", "", tidy(number)) for number in stated}) == 1

@@ -12,28 +12,35 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from megatron_polygrpo.base.errors import UserError
-from megatron_polygrpo.base.languages import language_code, writes_decimal_comma
+from megatron_polygrpo.base.errors import UserError, require
+from megatron_polygrpo.base.languages import language_code
 from megatron_polygrpo.base.records import Problem
 from megatron_polygrpo.base.seeds import derive_seed
 from megatron_polygrpo.config.settings import DataConfig
 from megatron_polygrpo.data.choices import ANSWER_KEYS, fitting_keys, read_written_choices
-from megatron_polygrpo.data.columns import Column, cell, choose_columns, names_both, unused_prose
-from megatron_polygrpo.data.files import file_format, with_numbers
+from megatron_polygrpo.data.columns import (
+    SOLUTION_NAMES,
+    Column,
+    cell,
+    choose_columns,
+    holds_solutions,
+    names_both,
+    unused_prose,
+)
+from megatron_polygrpo.data.conventions import with_decimal_points, with_minus_signs
+from megatron_polygrpo.data.files import WrittenNumber, file_format, with_numbers
 from megatron_polygrpo.data.layouts import (
-    TWO_READINGS,
     UnusableRow,
-    closing_number,
     has_format_instruction,
-    is_sure,
-    is_worked_solution,
     plain_answer,
     read_answer,
     read_question,
     text_of,
     without_format_instruction,
 )
-from megatron_polygrpo.data.sources import Source, find_sources
+from megatron_polygrpo.data.solutions import is_worked_solution, sure_result
+from megatron_polygrpo.data.sources import FOR_TRAINING, Source, find_sources
+from megatron_polygrpo.data.translations import has_words
 from megatron_polygrpo.grading.comparison import MAX_ANSWER_CHARACTERS, is_gold
 
 log = logging.getLogger(__name__)
@@ -41,7 +48,6 @@ log = logging.getLogger(__name__)
 _SAMPLE_ROWS = 1000  # the columns are chosen from these
 _PLACES_SHOWN = 5
 _FOOTERS = ("Total", "TOTAL", "Sum", "Grand Total")  # a spreadsheet's last row
-_SOLUTION_COLUMNS = ("chosen", "solution", "output", "response")
 
 
 @dataclass
@@ -50,6 +56,8 @@ class Reading:
 
     name: str
     columns: dict[str, Column]
+    of_solutions: bool  # the answer's column holds working, and not only results
+    unused: list[str]  # columns of prose
     answer_key: str = "label"  # how an answer names its choice
     problems: list[Problem] = field(default_factory=list)
     remarks: Counter[str] = field(default_factory=Counter)
@@ -60,23 +68,44 @@ class Reading:
         if self.remarks[remark] <= _PLACES_SHOWN:
             self.places[remark].append(place)
 
+    def reports(self) -> Iterator[str]:
+        if self.unused:
+            remedy = "If one belongs before the question, name it in data.context_column."
+            yield f"columns of prose that are left unused: {', '.join(self.unused)}. {remedy}"
+        for remark, count in self.remarks.items():
+            places = ", ".join(self.places[remark]) + (", ..." if count > _PLACES_SHOWN else "")
+            yield f"{count:,} {'row' if count == 1 else 'rows'} {remark}: {places}"
+
 
 def load_problems(config: DataConfig, keep_columns: bool = False) -> Sequence[Problem]:
     """With `keep_columns`, each problem holds on to its whole row."""
     return select_problems(read_sources(config, keep_columns), config.limit)
 
 
-def read_sources(config: DataConfig, keep_columns: bool = False) -> Iterator[Reading]:
+def read_sources(
+    config: DataConfig, keep_columns: bool = False, splits: Sequence[str] = FOR_TRAINING
+) -> Iterator[Reading]:
+    for reading in read_quietly(config, keep_columns, splits):
+        for report in reading.reports():
+            log.warning("%s: %s", reading.name, report)
+        yield reading
+
+
+def read_quietly(
+    config: DataConfig, keep_columns: bool = False, splits: Sequence[str] = FOR_TRAINING
+) -> Iterator[Reading]:
     if not config.train:
         raise UserError("Set data.train to a file, a folder, a glob or a Hub id.")
     for entry in config.train:
-        for source in find_sources(entry, lambda cells: names_both(cells, config)):
+        for source in find_sources(entry, lambda cells: names_both(cells, config), splits):
             yield _read(source, config, keep_columns)
 
 
 def select_problems(readings: Iterable[Reading], limit: int | None) -> list[Problem]:
-    problems = [problem for reading in readings for problem in reading.problems]
-    _report_conflicts(problems)
+    return subset(_without_conflicts([problem for reading in readings for problem in reading.problems]), limit)
+
+
+def subset(problems: list[Problem], limit: int | None) -> list[Problem]:
     if limit is None or limit >= len(problems):
         return problems
     # Not the run's seed: runs that differ in seed must train on the same problems.
@@ -93,17 +122,30 @@ def fingerprint(problems: Iterable[Problem]) -> str:
     return digest.hexdigest()
 
 
-def _report_conflicts(problems: Sequence[Problem]) -> None:
-    """One of two answers to a question is wrong, and would reward a wrong response."""
-    first: dict[str, Problem] = {}
-    conflicts = []
-    for problem in problems:
-        other = first.setdefault(problem.question, problem)
-        if other.answer != problem.answer and not is_gold(problem.answer, other.answer, ()):
-            conflicts.append(f"{problem.place} has {problem.answer}, and {other.place} has {other.answer}")
-    if conflicts:
-        shown = "; ".join(conflicts[:_PLACES_SHOWN])
-        log.warning("Conflicting answers to one question, in %d places. All are kept: %s", len(conflicts), shown)
+def _without_conflicts(problems: list[Problem]) -> list[Problem]:
+    """One of two answers to a question is wrong, and nothing says which."""
+    first: dict[int, Problem] = {}
+    conflicts: dict[int, str] = {}
+    keys = [hash(" ".join(problem.question.split())) for problem in problems]  # a second copy would double the memory
+    for key, problem in zip(keys, problems, strict=True):
+        other = first.setdefault(key, problem)
+        if key not in conflicts and _contradicts(problem, other):
+            conflicts[key] = f"{problem.place} has {problem.answer}, and {other.place} has {other.answer}"
+    if not conflicts:
+        return problems
+    kept = [problem for key, problem in zip(keys, problems, strict=True) if key not in conflicts]
+    shown = "; ".join(islice(conflicts.values(), _PLACES_SHOWN))
+    require(bool(kept), f"Every question has conflicting answers: {shown}. Check data.question_column.")
+    log.warning("%d rows that give one question different answers, left out: %s", len(problems) - len(kept), shown)
+    return kept
+
+
+def _contradicts(problem: Problem, other: Problem) -> bool:
+    if problem.answer == other.answer or (
+        problem.language != other.language and has_words(problem.answer + other.answer)
+    ):
+        return False
+    return not (is_gold(problem.answer, other.answer, ()) or is_gold(other.answer, problem.answer, ()))
 
 
 def _read(source: Source, config: DataConfig, keep_columns: bool) -> Reading:
@@ -111,41 +153,43 @@ def _read(source: Source, config: DataConfig, keep_columns: bool) -> Reading:
     if not sample:
         raise UserError(f"{source.name} has no rows.")
     rows = [row for _, row in sample]
-    reading = Reading(source.name, choose_columns(rows, config, source.name))
-    if unused := unused_prose(rows, reading.columns):
-        remedy = "If one belongs before the question, name it in data.context_column."
-        log.warning("%s: columns of prose that are left unused: %s. %s", source.name, ", ".join(unused), remedy)
-    if "choices" in reading.columns:
-        reading.answer_key = _answer_key(rows, reading)
+    columns = choose_columns(rows, config, source.name)
+    of_solutions = columns["answer"][-1].casefold() in SOLUTION_NAMES or holds_solutions(rows, columns["answer"])
+    reading = Reading(source.name, columns, of_solutions, unused_prose(rows, columns))
+    if "choices" in columns:
+        sample += source.rows  # a file that is sorted by answer shows its last choice only at its end
+        reading.answer_key = _answer_key([row for _, row in sample], reading, config.choice_answer)
+    typed = set()
     for place, row in chain(sample, source.rows):
         try:
             problem = _problem(row, place, reading, source.language)
+            if isinstance(cell(row, columns["answer"]), WrittenNumber | float) and not problem.answer.isdecimal():
+                typed.add(len(reading.problems))
             reading.problems.append(replace(problem, columns=with_numbers(row)) if keep_columns else problem)
         except UnusableRow as reason:
             reading.remark(f"{reason}, left out", place)
-    reports = [
-        f"{count:,} {'row' if count == 1 else 'rows'} {remark}: "
-        f"{', '.join(reading.places[remark])}{', ...' if count > _PLACES_SHOWN else ''}"
-        for remark, count in reading.remarks.items()
-    ]
     if not reading.problems:
-        raise UserError(f"{source.name} has no usable row. It has {'; '.join(reports)}")
-    for report in reports:
-        log.warning("%s: %s", source.name, report)
+        raise UserError(f"{source.name} has no usable row. It has {'; '.join(reading.reports())}")
+    is_table = file_format(Path(source.name)) in (".csv", ".tsv")
+    reading.problems = with_minus_signs(reading.problems, is_table)
+    reading.problems = with_decimal_points(reading.problems, typed, config.decimal_mark, is_table)
     return reading
 
 
-def _answer_key(rows: list[dict[str, Any]], reading: Reading) -> str:
+def _answer_key(rows: list[dict[str, Any]], reading: Reading, setting: str) -> str:
+    if setting != "auto":
+        return setting
     sample = []
     for row in rows:
         with suppress(UnusableRow):  # it is reported when it is read
             choices = read_written_choices(cell(row, reading.columns["choices"]))
             sample.append((read_answer(cell(row, reading.columns["answer"])), choices))
-    answer, options = (with_numbers(cell(rows[0], reading.columns[role])) for role in ("answer", "choices"))
-    is_index = isinstance(answer, int) and not (isinstance(options, list) and answer in options)
-    key, *others = fitting_keys(sample, is_index)
-    if others:
-        log.warning("%s: an answer is read as a choice's %s. It could be its %s.", reading.name, key, others[0])
+    key, *rivals = fitting_keys(sample)
+    require(
+        not rivals,
+        f"{reading.name}: its answers name their choices in a way that can be read as {' or '.join([key, *rivals])}. "
+        "Set data.choice_answer to the right one, or write the answers as letters.",
+    )
     return key
 
 
@@ -169,11 +213,13 @@ def _problem(row: dict[str, Any], place: str, reading: Reading, source_language:
     except UserError as error:
         raise UserError(f"{reading.name} {place}: {error}") from error
 
-    answer = _answer(row, place, reading, language, wrapped=wrapper_language is not None)
+    answer = _answer(row, place, reading, question, language, wrapped=wrapper_language is not None)
     if "choices" in columns:
         options, answer = _options(cell(row, columns["choices"]), answer, reading)
         question += options
-    return Problem(question, sys.intern(answer), language, f"{reading.name} {place}")
+    identifier = cell(row, columns.get("id"))
+    identifier = str(identifier).strip() or None if identifier is not None else None
+    return Problem(question, sys.intern(answer), language, f"{reading.name} {place}", id=identifier)
 
 
 def _options(value: Any, answer: str, reading: Reading) -> tuple[str, str]:
@@ -183,30 +229,26 @@ def _options(value: Any, answer: str, reading: Reading) -> tuple[str, str]:
     if not choices and isinstance(value, str) and value.strip(" []"):
         return f"\n{text_of(value, 'choice')}", answer
     if choices and label is None:
-        raise UnusableRow(f"whose answer is not a choice's {reading.answer_key}")
+        raise UnusableRow(f"whose answer names no choice, when read as {reading.answer_key}")
     return "".join(f"\n{name}. {option}" for name, option in choices.items()), label or answer
 
 
-def _answer(row: dict[str, Any], place: str, reading: Reading, language: str | None, wrapped: bool) -> str:
-    column = reading.columns["answer"]
-    answer = plain_answer(read_answer(cell(row, column)))
-    if (wrapped or "<<" in answer or column[-1].casefold() in _SOLUTION_COLUMNS) and is_worked_solution(answer):
-        solution, answer = answer, closing_number(answer, language)
-        if not is_sure(answer, solution):
+def _answer(
+    row: dict[str, Any], place: str, reading: Reading, question: str, language: str | None, wrapped: bool
+) -> str:
+    answer = plain_answer(read_answer(cell(row, reading.columns["answer"])))
+    if (
+        (wrapped or "<<" in answer or reading.of_solutions)
+        and "choices" not in reading.columns
+        and is_worked_solution(answer)
+    ):
+        result = sure_result(answer, question, language)
+        if result is None:
             raise UnusableRow("with a worked solution that marks no answer and does not end in a clear result")
-        if answer:
-            reading.remark("with a worked solution that marks no answer, so its closing number is taken", place)
+        reading.remark("with a worked solution that marks no answer, so its closing number is taken", place)
+        return result
     if not answer:
         raise UnusableRow("without an answer")
     if len(answer) > MAX_ANSWER_CHARACTERS:
         raise UnusableRow(f"with an answer of over {MAX_ANSWER_CHARACTERS} characters")
-    if TWO_READINGS.fullmatch(answer) and _may_be_comma_style(answer, language, file_format(Path(reading.name))):
-        reading.remark("with an answer like 1,250 or 1.250, which is graded as English reads it", place)
     return answer
-
-
-def _may_be_comma_style(answer: str, language: str | None, kind: str | None) -> bool:
-    """Translated sets keep GSM8K's 1,250, but a spreadsheet writes its own language's numbers."""
-    if language is None:
-        return kind in (".csv", ".tsv") and "." in answer
-    return writes_decimal_comma(language) and (kind == ".csv" or "." in answer)

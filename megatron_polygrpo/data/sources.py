@@ -2,8 +2,9 @@
 
 import glob
 import logging
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,15 @@ log = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/[\w.-]+)(?::(?P<config>[^:]*)(?::(?P<split>.+))?)?")
 # What `datasets` keeps beside the rows.
 _NOT_DATA = re.compile(r"(?:dataset_infos?|dataset_dict|state)\.json|cache-.*\.arrow")
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training", "trainset"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
+    **dict.fromkeys(("test", "testing", "testset"), "test"),
+}
+# Where a folder or a glob holds several splits, the first of these that it has is read. "" is files that name none.
+FOR_TRAINING = ("train", "")
+FOR_VALIDATION = ("validation", "test")
+FOR_TESTING = ("test", "validation")
 
 
 class Source(NamedTuple):
@@ -26,9 +36,9 @@ class Source(NamedTuple):
     language: str | None  # what its name suggests
 
 
-def find_sources(entry: str, is_header: IsHeader) -> Iterator[Source]:
+def find_sources(entry: str, is_header: IsHeader, splits: Sequence[str] = FOR_TRAINING) -> Iterator[Source]:
     if paths := local_files(entry):
-        for path in paths:
+        for path in _one_split(paths, splits, entry):
             yield Source(str(path), read_rows(path, is_header), language_of_path(path))
         return
     hub = _HUB_ID.fullmatch(entry)
@@ -54,15 +64,32 @@ def _data_files(folder: Path) -> list[Path]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    if (folder / "dataset_dict.json").exists() and (folder / "train").is_dir():  # as on the Hub
-        log.info("Of the splits in %s, train is read. Name another split's folder to read that.", folder)
-        folder = folder / "train"
     files = _data_files(folder)
     if not files:
         raise UserError(f"The folder {folder} holds no data file ({', '.join(FORMATS)}).")
-    if {"train", "test"} <= {word for file in files for word in re.split(r"[\W_]", str(file.relative_to(folder)))}:
-        log.warning("%s holds train and test files, and all of them are read. A glob can pick one split.", folder)
     return files
+
+
+def _one_split(paths: list[Path], wanted: Sequence[str], entry: str) -> list[Path]:
+    root = os.path.commonpath([path.absolute() for path in paths])
+    splits = [_split_of(path.absolute().relative_to(root)) for path in paths]
+    if len(set(splits)) == 1:
+        return paths
+    split = next((name for name in wanted if name in splits), None)
+    if split is None:
+        found = " and ".join(sorted(name or "other" for name in set(splits)))
+        raise UserError(f"{entry} holds {found} files, and no {wanted[0]} file. Name the files to read.")
+    # Beside train.jsonl, extra.jsonl is more to train on.
+    taken = wanted if "" in wanted else [split]
+    chosen = [path for path, name in zip(paths, splits, strict=True) if name in taken]
+    if left := [path for path, name in zip(paths, splits, strict=True) if name not in taken]:
+        log.info("%s holds several splits. %d files of the others are not read, such as %s.", entry, len(left), left[0])
+    return chosen
+
+
+def _split_of(path: Path) -> str:
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(path)).casefold())
+    return next((_SPLIT_NAMES[word] for word in reversed(words) if word in _SPLIT_NAMES), "")
 
 
 def _hub_rows(name: str, config: str | None, split: str) -> Rows:

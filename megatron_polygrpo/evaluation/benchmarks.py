@@ -3,20 +3,18 @@
 import glob
 import itertools
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
-
-import regex
 
 from megatron_polygrpo.base.errors import UserError, require
 from megatron_polygrpo.base.languages import language_code
 from megatron_polygrpo.base.records import Problem
 from megatron_polygrpo.config.settings import DataConfig, EvalConfig
 from megatron_polygrpo.data.problems import read_sources
-from megatron_polygrpo.data.sources import local_files
+from megatron_polygrpo.data.sources import FOR_TESTING, local_files
+from megatron_polygrpo.data.translations import STRAY_ERRORS, has_words, wording
 from megatron_polygrpo.grading.comparison import is_gold
 
 LEVELS = ("low", "medium", "high", "top")
@@ -39,8 +37,6 @@ COMBINED = {
     "polymath-weighted": {"polymath-low": 1, "polymath-medium": 2, "polymath-high": 4, "polymath-top": 8},
     "mean-of-4": {"mgsm": 1, "math500": 1, "polymath-medium": 1, "xcsqa": 1},
 }
-STRAY_ERRORS = 0.02
-_WORDS = regex.compile(r"(?<![\\\p{L}])\p{Latin}{2}|[^\P{L}\p{Latin}\p{Greek}]")
 
 
 class Item(NamedTuple):
@@ -81,16 +77,12 @@ def overlap(items: Sequence[Item], training: Iterable[Problem]) -> dict[str, lis
     """Each benchmark's problems that a training question repeats, case, spacing and punctuation aside."""
     by_text = defaultdict(list)
     for item in items:
-        by_text[_letters(item.problem.question)].append(item)
+        by_text[wording(item.problem.question)].append(item)
     repeated: dict[str, set[int]] = {item.benchmark: set() for item in items}
     for problem in training:
-        for item in by_text.get(_letters(problem.question), ()):
+        for item in by_text.get(wording(problem.question), ()):
             repeated[item.benchmark].add(item.number)
     return {name: sorted(numbers) for name, numbers in repeated.items()}
-
-
-def _letters(text: str) -> str:
-    return regex.sub(r"\s+|(?![-*/])\p{P}", "", unicodedata.normalize("NFKC", text).casefold())
 
 
 def _read(entry: str, wanted: set[str]) -> Iterator[tuple[str, str, list[Problem]]]:
@@ -105,7 +97,7 @@ def _read(entry: str, wanted: set[str]) -> Iterator[tuple[str, str, list[Problem
     )
     names = [f"polymath-{level}" for level in LEVELS] if name == "polymath" else [name]
     sources = [source] if source else [hub for each in names for hub in _hub_sources(each, wanted)]
-    for reading in read_sources(DataConfig(train=sources)) if sources else ():
+    for reading in read_sources(DataConfig(train=sources), splits=FOR_TESTING) if sources else ():
         if names[0].startswith("polymath-"):
             levels = [word for word in re.split(r"[\W_]", reading.name) if word in LEVELS]
             require(bool(levels) or len(names) == 1, f"The name of {reading.name} holds none of the levels {LEVELS}.")
@@ -146,7 +138,7 @@ def _check_parallel(name: str, translations: list[list[Problem]]) -> None:
 
 def _answers_differ(first: Problem, other: Problem) -> bool:
     """As far as can be told: an answer with words in it may have been translated."""
-    if first.answer == other.answer or any(map(_WORDS.search, (first.answer, other.answer))):
+    if first.answer == other.answer or any(map(has_words, (first.answer, other.answer))):
         return False
     languages = (str(first.language), str(other.language))
     return not (is_gold(other.answer, first.answer, languages) or is_gold(first.answer, other.answer, languages))

@@ -11,14 +11,15 @@ from pathlib import Path
 
 import pyarrow
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
 from megatron_polygrpo.base.errors import UserError
 from megatron_polygrpo.config.settings import DataConfig
 from megatron_polygrpo.data import files
-from megatron_polygrpo.data.problems import fingerprint, load_problems
+from megatron_polygrpo.data.problems import fingerprint, load_problems, read_sources
+from megatron_polygrpo.data.sources import FOR_TESTING, FOR_VALIDATION
 
 SAMPLES = Path(__file__).with_name("samples")
 ROWS = [
@@ -90,7 +91,7 @@ def test_parquet_and_zip(tmp_path):
 
 def test_json_numbers_arrive_as_written(save):
     answers = ["18", "2.50", "1e3", "12345678901234567890123", "0", '"x"']
-    path = save("a.jsonl", "".join(f'{{"question": "q", "answer": {answer}}}\n' for answer in answers))
+    path = save("a.jsonl", "".join(f'{{"question": "q{n}", "answer": {answer}}}\n' for n, answer in enumerate(answers)))
     assert [answer for _, answer, _ in load(path)] == [answer.strip('"') for answer in answers]
 
 
@@ -98,8 +99,15 @@ CELL = st.text(st.sampled_from("ab1,;|\t\"'\n\\{}[] é万\u2028"), min_size=1).m
 
 
 @settings(max_examples=60)
-@given(st.lists(st.tuples(CELL, CELL, st.just("en")), min_size=1, max_size=4), st.sampled_from(",;\t"))
+@given(
+    st.lists(
+        st.tuples(CELL, CELL, st.just("en")), min_size=1, max_size=4, unique_by=lambda row: "".join(row[0].split())
+    ),
+    st.sampled_from(",;\t"),
+)
 def test_any_text_survives(tmp_path_factory, rows, delimiter):
+    written = table(rows, delimiter=delimiter).split("\n")[:-1]
+    assume(len(written) == len(rows) + 1 or {line.count("\t") for line in written} != {2})  # else it reads both ways
     folder = tmp_path_factory.mktemp("rows")
     objects = [dict(zip(FIELDS, row, strict=True)) for row in rows]
     for name, text in {
@@ -180,10 +188,88 @@ def test_unusable_rows_are_reported(save, caplog):
     assert "neither text nor a number, left out: line 6" in caplog.text
 
 
-@pytest.mark.parametrize(("name", "answer"), [("de.csv", "1,250"), ("de.tsv", "1.250"), ("a.tsv", "70.000")])
-def test_an_ambiguous_answer_is_reported(save, caplog, name, answer):
-    assert load(save(name, f"question\tanswer\nq\t{answer}\n"))[0][1] == answer
-    assert "as English reads it: line 2" in caplog.text
+def golds(save, name, answers, **settings):
+    rows = [(f"Question {number}", answer) for number, answer in enumerate(answers)]
+    objects = [{"question": question, "answer": answer} for question, answer in rows]
+    content = lines(objects) if name.endswith(".jsonl") else table(rows, FIELDS[:2])
+    return [answer for _, answer, _ in load(save(name, content), **settings)]
+
+
+@pytest.mark.parametrize(
+    ("name", "answers", "first"),
+    [
+        ("de.csv", ["1.250", "2,5"], "1250"),
+        ("de.jsonl", ["1.250 €", "1.000.000"], "1250 €"),
+        ("de.jsonl", ["1.250", "18"], "1250"),
+        ("de.jsonl", ["1,125", "0,5"], "1.125"),
+        ("fr.csv", ["3.125", "2.5"], "3.125"),
+        ("de.csv", ["2,125", "18"], "2,125"),
+        ("de.jsonl", [1.125, "2,5"], "1.125"),
+        ("en.csv", ["1.250", "2,5"], "1.250"),
+        ("a.csv", ["1.250", "2,5"], "1250"),
+        ("a.csv", ["3.125", "18"], "3.125"),
+        ("a.jsonl", ["10,080", "1,2"], "10,080"),
+        ("a.csv", ["(5)", "18"], "-5"),
+        ("a.csv", ["(1,200.50)", "18"], "-1,200.50"),
+        ("a.jsonl", ["(5)", "x^2", "(1,2)"], "(5)"),
+    ],
+)
+def test_the_other_answers_decide_one_with_two_readings(save, name, answers, first):
+    assert golds(save, name, answers)[0] == first
+
+
+@pytest.mark.parametrize(
+    ("name", "answers"),
+    [("de.csv", ["1,250"]), ("de.jsonl", ["3.125", "18"]), ("a.csv", ["70.000"]), ("de.csv", ["1.250", "2.5", "2,5"])],
+)
+def test_an_undecided_mark_is_asked_about(save, name, answers):
+    with pytest.raises(UserError, match=r"line \d: .*data.decimal_mark"):
+        golds(save, name, answers)
+    assert golds(save, name, answers, decimal_mark="point") == answers
+    assert golds(save, name, answers, decimal_mark="comma")[0] == answers[0].replace(".", "").replace(",", ".")
+
+
+@pytest.mark.parametrize(("name", "answers"), [("a.csv", ["(5)", "-3"]), ("a.jsonl", ["(5)", "3"]), ("a.csv", ["(5)"])])
+def test_undecided_brackets_are_asked_about(save, name, answers):
+    with pytest.raises(UserError, match="may be 5 or -5"):
+        golds(save, name, answers)
+
+
+def test_the_whole_file_decides_where_choices_count_from(save):
+    def labels(answers, **settings):
+        rows = [{"question": f"q{n}", "choices": ["x", "y", "z"], "answer": answer} for n, answer in enumerate(answers)]
+        return [answer for _, answer, _ in load(save("a.jsonl", lines(rows)), **settings)]
+
+    assert labels([1] * 1001 + [3])[0] == "A" and labels([1] * 1001 + [0])[0] == "B"
+    for answers in ([1, 2], [1, 0, 3]):
+        with pytest.raises(UserError, match="from-0 or from-1.*data.choice_answer"):
+            labels(answers)
+    assert labels([1, 2], choice_answer="from-1") == ["A", "B"]
+
+
+def test_a_short_answer_is_taken_before_a_solution(save):
+    assert [answer for _, answer, _ in load(SAMPLES / "unknown_answer_column.jsonl")] == ["24", "(x-3)(x+3)", "7/2"]
+    row = {"question": "q", "answer": "We take one from both sides, and then halve: $y = \\frac{7}{2}$"}
+    path = save("a.jsonl", lines([row | {"Ergebnis": "\\frac{7}{2}"}]))
+    with pytest.raises(UserError, match="data.answer_column .* 'Ergebnis'"):
+        load(path)
+    assert load(path, answer_column="Ergebnis")[0][1] == "\\frac{7}{2}"
+    with pytest.raises(UserError, match="no usable row.*marks no answer"):
+        load(save("a.jsonl", lines([row])))
+
+
+@pytest.mark.parametrize("names", ["{}.jsonl", "{}/de.jsonl", "de/gsm_{}-00000.jsonl", "math{}Set.jsonl"])
+def test_each_use_takes_its_own_split_of_a_folder(save, tmp_path, names):
+    for split in ("Train", "Dev", "Test"):
+        save(f"test_sets/{names.format(split)}", lines([{"question": split, "answer": 1}]))
+    folder = tmp_path / "test_sets"
+    assert [row[0] for row in load(folder) + load(folder / "**/*.jsonl")] == ["Train", "Train"]
+    for splits, wanted in ((FOR_VALIDATION, "Dev"), (FOR_TESTING, "Test")):
+        (reading,) = read_sources(DataConfig(train=[str(folder)]), splits=splits)
+        assert reading.problems[0].question == wanted
+    (folder / names.format("Train")).unlink()
+    with pytest.raises(UserError, match="holds test and validation files, and no train file"):
+        load(folder)
 
 
 def test_named_columns(save):
@@ -218,8 +304,7 @@ def wrapped(question, language):
         ({"question": "q", "choices": ["x", "y"], "answer": "B"}, ("q\nA. x\nB. y", "B", None)),
         ({"question": "q", "choices": ["x", "y"], "answer": "y"}, ("q\nA. x\nB. y", "B", None)),
         ({"question": "q", "choices": ["x", "y"], "answer": 2}, ("q\nA. x\nB. y", "B", None)),
-        ({"question": "q", "choices": ["1", "2"], "answer": 1}, ("q\nA. 1\nB. 2", "B", None)),
-        ({"question": "q", "choices": [1, 2], "answer": 1}, ("q\nA. 1\nB. 2", "A", None)),
+        ({"question": "q", "choices": [1, 2], "answer": 2}, ("q\nA. 1\nB. 2", "B", None)),
         ({"question": "q", "choices": "['x', 'y']", "answer": "0.0"}, ("q\nA. x\nB. y", "A", None)),
         ({"question": "q", "options": ["A)21", "B)21.5"], "correct": "B"}, ("q\nA. 21\nB. 21.5", "B", None)),
         ({"Problem": "q", "options": "a ) 38 , b ) f(a)", "correct": "b"}, ("q\nA. 38\nB. f(a)", "B", None)),
@@ -277,7 +362,7 @@ def test_any_language_from_the_name(save, name, language):
 @pytest.mark.parametrize(
     ("name", "first", "count"),
     [
-        ("answer_is_choice_index.jsonl", ("What is 6 times 7?\nA. 36\nB. 42\nC. 48\nD. 54", "B", None), 2),
+        ("answer_is_choice_index.jsonl", ("What is 6 times 7?\nA. 36\nB. 42\nC. 48\nD. 54", "B", None), 3),
         (
             "body_and_question.jsonl",
             ("A shelf holds 14 jars and 5 are taken down. How many jars are left?", "9.0", None),
@@ -325,12 +410,20 @@ def test_a_box_that_is_a_blank_stays(save, question):
         "2 + 3 = 5\nSo he has 7 left.",
         "It costs 1 / 2 = $0.50",
         "He has 7 left.",
+        "He spends $5 because 10 x .5 = 10",
+        "So 100/5 = 5A/5 or 20 = A.",
+        "12 / 2 = <<12/2=6>>6 sodas. It takes 3 weeks to get down to 6 sodas.",
     ],
 )
 def test_an_unsure_gold_answer_is_left_out(save, caplog, solution):
     rows = [{"prompt": wrapped("q", "English"), "chosen": text} for text in (solution, "So 2 + 3 = 5 pens are left.")]
     assert load(save("a.jsonl", lines(rows))) == [("q", "5", "en")]
     assert "does not end in a clear result, left out: line 1" in caplog.text
+
+
+def test_a_solution_that_ignores_a_number_of_its_question_is_not_trusted(save):
+    rows = [{"question": f"3 a week for {weeks} weeks?", "solution": "So 3 * 52 = 156 in all."} for weeks in (12, 52)]
+    assert load(save("a.jsonl", lines(rows))) == [("3 a week for 52 weeks?", "156", None)]
 
 
 def test_unused_prose_is_named_and_can_be_used(save, caplog):
@@ -340,11 +433,14 @@ def test_unused_prose_is_named_and_can_be_used(save, caplog):
     assert load(path) == [("How many?", "3", None)] and "left unused: story. " in caplog.text
 
 
-def test_conflicting_answers_are_reported(save, caplog):
+def test_rows_that_contradict_each_other_are_left_out(save, caplog):
     first = save("a.csv", "question,answer\nq,8\nr,1\nq,8.0\n")
     assert len(load(first)) == 3 and not caplog.text
-    load(first, save("b.csv", "question,answer\nr,2\n"))
-    assert "Conflicting answers" in caplog.text and "b.csv line 2 has 2" in caplog.text
+    assert [row[0] for row in load(first, save("b.csv", "question,answer\nr,2\n"))] == ["q", "q"]
+    assert (
+        "2 rows that give one question different answers, left out" in caplog.text
+        and "b.csv line 2 has 2" in caplog.text
+    )
 
 
 def test_rows_keep_their_columns_on_request(save):
