@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_polygrpo.analysis.likeness import marked_unlike, prompt_differences, refuse_unlike, sampling_differences
 from megatron_polygrpo.base.errors import UserError, require
 from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.evaluation.benchmark_tables import LEGEND
@@ -15,11 +16,19 @@ from megatron_polygrpo.evaluation.tables import Cell, Table
 
 # Each model's name and evaluations: one, or one for each seed. The first is the base model.
 Models = Sequence[tuple[str, Sequence[Scores]]]
+_ROUNDING = ("train.precision", "rollout.backend")
 
 
-def comparison_tables(folders: Sequence[Path]) -> list[Table]:
+def comparison_tables(folders: Sequence[Path], allow_unlike: bool = False) -> list[Table]:
     """Each is an evaluation's folder, or a run's for the evaluation of its newest model. The first is the base."""
-    base, *others = evaluations = [Scores(_evaluation_in(folder)) for folder in folders]
+    base, *others = evaluations = [Scores(_evaluation_in(folder), regrade=True) for folder in folders]
+    for other in others:
+        _check_pairs(base, other)
+        other.high_resource = base.high_resource
+    unlike = [*prompt_differences(evaluations), *sampling_differences(evaluations)]
+    if not allow_unlike:
+        remedy = "Evaluate them alike: `polygrpo eval MODEL RUN/config.yaml` gives a model a run's prompt."
+        refuse_unlike("The evaluations", unlike, remedy)
     names = [scores.record["model"] for scores in evaluations]
     if len(set(names)) < len(names):  # one model, asked in several ways
         names = [f"{name} ({scores.folder})" for name, scores in zip(names, evaluations, strict=True)]
@@ -27,7 +36,8 @@ def comparison_tables(folders: Sequence[Path]) -> list[Table]:
         _paired_table("comparison" if n == 1 else f"comparison-{n}", f"A is {names[0]}; B is {names[n]}", base, other)
         for n, other in enumerate(others, 1)
     ]
-    return tables + results_tables([(name, [scores]) for name, scores in zip(names, evaluations, strict=True)])
+    tables += results_tables([(name, [scores]) for name, scores in zip(names, evaluations, strict=True)])
+    return marked_unlike(tables, unlike)
 
 
 def results_tables(models: Models) -> list[Table]:
@@ -63,13 +73,17 @@ def _results(models: Models, benchmark: str, measure: str) -> list[dict[str, Cel
     return rows
 
 
-def _paired_table(name: str, title: str, a: Scores, b: Scores) -> Table:
+def _check_pairs(a: Scores, b: Scores) -> None:
     require(a.record["kind"] == b.record["kind"] == "eval", "Only the folders of `polygrpo eval` can be compared.")
-    ours, theirs, both = a.record["questions"], b.record["questions"], f"{a.folder} and {b.folder}"
+    ours = a.record["questions"]
+    theirs = b.record["questions"]
+    both = f"{a.folder} and {b.folder}"
     require(bool(ours.keys() & theirs.keys()), f"{both} have no benchmark in common.")
     for key in ours.keys() & theirs.keys():
         require(ours[key] == theirs[key], f"{both} were asked different questions of {key}, so they do not pair.")
 
+
+def _paired_table(name: str, title: str, a: Scores, b: Scores) -> Table:
     rows: list[dict[str, Cell]] = []
     for benchmark, mean in a.means():
         for measure in MEASURES if benchmark in b.weights else ():
@@ -78,10 +92,10 @@ def _paired_table(name: str, title: str, a: Scores, b: Scores) -> Table:
             row: dict[str, Cell] = {"benchmark": benchmark, "language": mean, "accuracy": measure}
             rows.append(row | {"A": before, "B": after, "B - A": change, "p": p})
     notes = [LEGEND, "Each p stands alone. It speaks of these two models; `polygrpo study` tests a method over seeds."]
-    if unshared := ours.keys() ^ theirs.keys():
+    if unshared := a.record["questions"].keys() ^ b.record["questions"].keys():
         notes.append(f"Left out, since only one has it: {', '.join(sorted(unshared))}.")
-    if unlike := [key for key, value in a.record["settings"].items() if b.record["settings"].get(key) != value]:
-        notes.append(f"Beside the model, the two differ in: {', '.join(unlike)}.")
+    if rounding := [key for key in _ROUNDING if a.record["settings"].get(key) != b.record["settings"].get(key)]:
+        notes.append(f"The two also differ in {' and '.join(rounding)}, which changes only the rounding.")
     return Table(name, title, rows, "\n".join(notes))
 
 

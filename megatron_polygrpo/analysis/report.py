@@ -74,7 +74,7 @@ def _study(study: Study, detector: LanguageDetector | None, steps: Sequence[int]
     if left := study.unfinished():
         results = Section("Results", note=f"{len(left)} of {len(study.runs())} runs are not finished.")
     else:
-        means, *_ = tables = study_tables(study)
+        means, *_ = tables = study_tables(study, allow_unlike=True)  # a report shows what there is, marked
         plots = [
             intervals(f"{name}, all languages", means, "arm", ["strict", "lenient"], benchmark=name, language="all")
             for name in dict.fromkeys(str(row["benchmark"]) for row in means.rows)

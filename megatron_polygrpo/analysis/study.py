@@ -22,7 +22,8 @@ class Study:
     """What study.json says. Any number of a study's runs may be finished."""
 
     def __init__(self, folder: Path, record: Row | None = None) -> None:
-        self.folder, self.record = folder, record or read_json(folder / STUDY)
+        self.folder = folder
+        self.record = record or read_json(folder / STUDY)
         self.arms: list[str] = list(self.record["arms"])
         self.seeds: list[int] = self.record["seeds"]
 
@@ -37,6 +38,10 @@ class Study:
         """Of the final model, once it is finished."""
         run = self.run(arm, seed)
         return current_evaluation(run) if run.export.exists() else None
+
+    def base_is_due(self, run: Path) -> bool:
+        """Whether this run's job evaluates the starting model. That is done once, however the arms are reordered."""
+        return run == self.run(*self.runs()[0]).path and not is_finished(self.folder / BASE)
 
     def unfinished(self) -> list[tuple[str, int]]:
         """The first run also has the starting model to evaluate."""

@@ -3,22 +3,37 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from megatron_polygrpo.analysis.comparison import by_seed, results_tables
+from megatron_polygrpo.analysis.likeness import (
+    marked_unlike,
+    prompt_differences,
+    refuse_unlike,
+    sampling_differences,
+    training_differences,
+)
 from megatron_polygrpo.analysis.study import BASE, Study
 from megatron_polygrpo.base.errors import require
-from megatron_polygrpo.base.files import read_json, read_json_lines
+from megatron_polygrpo.base.files import read_json_lines
 from megatron_polygrpo.evaluation.benchmark_tables import overlap_note
 from megatron_polygrpo.evaluation.scores import MEASURES, Scores
 from megatron_polygrpo.evaluation.statistics import across_seeds, holm, seed_p_value
 from megatron_polygrpo.evaluation.tables import Cell, Table
 
 
-def study_tables(study: Study) -> list[Table]:
+def study_tables(study: Study, allow_unlike: bool = False) -> list[Table]:
     """The arms' means, their leads over each other, and the results by language."""
     left = study.unfinished()
     require(not left, f"{len(left)} runs of the study in {study.folder} are not finished. `polygrpo study` resumes.")
-    base = Scores(study.folder / BASE)
+    base = Scores(study.folder / BASE, regrade=True)
     scores = {arm: [_scores(study, arm, seed, base) for seed in study.seeds] for arm in study.arms}
-    models, tokens = [(BASE, [base]), *scores.items()], {arm: _tokens(study, arm) for arm in study.arms}
+    evaluations = [base, *(each for seeds in scores.values() for each in seeds)]
+    unlike = [*training_differences(study), *sampling_differences(evaluations)]
+    unlike += [key for seeds in scores.values() for key in prompt_differences(seeds)]
+    if not allow_unlike:
+        remedy = "Move away the run that was changed or continued, and the same command trains it again."
+        refuse_unlike(f"The runs of {study.folder}", sorted(set(unlike)), remedy)
+    unlike += prompt_differences(evaluations)  # arms may be meant to, but then a gain may be the prompt's
+    models = [(BASE, [base]), *scores.items()]
+    tokens = {arm: _tokens(study, arm) for arm in study.arms}
 
     means: list[dict[str, Cell]] = []
     leads: list[dict[str, Cell]] = []
@@ -29,11 +44,12 @@ def study_tables(study: Study) -> list[Table]:
             means.append({**where, "arm": arm, **figures, **tokens.get(arm, {})})
         leads += [where | lead for lead in _leads(scores, benchmark, languages)]
     note = "In points, paired by seed, with 95% intervals. Only p has Holm's correction for the number of arms."
-    return [
-        Table("study", f"The study in {study.folder}", means, _note(study, base)),
+    tables = [
+        Table("study", f"The study in {study.folder}", means, _note(study, base, scores)),
         Table("leads", f"Who leads: {study.arms[0]} or each other arm", leads, note),
         *results_tables(models),
     ]
+    return marked_unlike(tables, sorted(set(unlike)))
 
 
 def _leads(scores: Mapping[str, Sequence[Scores]], benchmark: str, languages: str) -> Iterator[dict[str, Cell]]:
@@ -48,27 +64,23 @@ def _leads(scores: Mapping[str, Sequence[Scores]], benchmark: str, languages: st
             yield {"accuracy": measure, "arm": ahead, "lead": lead, "over": behind, "p": p}
 
 
-def _note(study: Study, base: Scores) -> str:
+def _note(study: Study, base: Scores, scores: Mapping[str, Sequence[Scores]]) -> str:
     notes = [
         f"In %, with 95% intervals across {len(study.seeds)} seeds; none where all seeds agree. Tokens are per run.",
-        f"Each arm is evaluated under its own prompt, and the base under that of {study.arms[0]}.",
         overlap_note(base),
     ]
-    starts = [read_json(study.run(*run).record)["fingerprints"] for run in study.runs()]
-    if unlike := [key for key in starts[0] if len({start[key] for start in starts if key in start}) > 1]:
-        notes.append(f"The runs are NOT matched. They differ in the content of: {', '.join(unlike)}.")
+    if others := [arm for arm, seeds in scores.items() if prompt_differences([base, *seeds])]:
+        notes.append(f"Evaluated under another prompt than the base: {', '.join(others)}.")
     return "\n".join(notes)
 
 
 def _scores(study: Study, arm: str, seed: int, base: Scores) -> Scores:
     folder = study.evaluation(arm, seed)
     assert folder
-    scores = Scores(folder)
-    asked = [key for key in base.record["settings"] if key.startswith("eval.")]
+    scores = Scores(folder, regrade=True)
     require(
-        scores.record["questions"] == base.record["questions"]
-        and all(scores.record["settings"][key] == base.record["settings"][key] for key in asked),
-        f"{folder} has other questions or settings than {study.folder / BASE}. Move it away, and resume the study.",
+        scores.record["questions"] == base.record["questions"],
+        f"{folder} has other questions than {study.folder / BASE}. Move it away, and resume the study.",
     )
     return scores
 

@@ -16,6 +16,7 @@ def run(args: Namespace) -> None:
     from megatron_polygrpo.analysis.report import write_report
     from megatron_polygrpo.grading.language_id import LanguageDetector
 
-    page, detector = args.out or args.folder / "report.html", args.detector and LanguageDetector(args.detector)
+    page = args.out or args.folder / "report.html"
+    detector = args.detector and LanguageDetector(args.detector)
     write_report(args.folder, page, args.against, detector, args.step)
     print(page)

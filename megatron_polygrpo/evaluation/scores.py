@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 
 import pandas as pd
 
 from megatron_polygrpo.base.errors import require
 from megatron_polygrpo.base.files import read_json_lines
-from megatron_polygrpo.config.settings import EvalConfig
+from megatron_polygrpo.config.settings import EvalConfig, PromptConfig
 from megatron_polygrpo.evaluation.benchmarks import COMBINED
 from megatron_polygrpo.evaluation.folder import RESPONSES, Row, read_evaluation
+from megatron_polygrpo.evaluation.regrading import regraded
 from megatron_polygrpo.evaluation.statistics import Estimate, Strata, weighted_mean
 
 MEANS = ("en", "all", "high-resource", "low-resource")
@@ -20,17 +22,24 @@ _KEYS = ("condition", "benchmark", "problem", "question_language", "language", "
 
 
 class Scores:
-    """An evaluation's responses, averaged for each problem and language."""
+    """An evaluation's responses, averaged for each problem and language. To be compared, they are graded again."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, regrade: bool = False) -> None:
         self.folder = folder
-        self.record, measures = read_evaluation(folder), [*RATES, "tokens", "grading_failed"]
+        self.record = read_evaluation(folder)
+        names = {f"prompt.{spec.name}": spec.name for spec in fields(PromptConfig)}
+        self.prompt = PromptConfig(
+            **{names[key]: value for key, value in self.record["settings"].items() if key in names}
+        )
+        measures = [*RATES, "tokens", "grading_failed"]
         columns = [*_KEYS, *measures]
-        rows = [[*(row[column] for column in columns), _obeyed(row)] for row in read_json_lines(folder / RESPONSES)]
+        saved = read_json_lines(folder / RESPONSES)
+        graded = regraded(saved, self.prompt) if regrade else saved
+        rows = [[*(row[column] for column in columns), _obeyed(row)] for row in graded]
         expected = self.record["responses"]
         require(len(rows) == expected, f"{folder / RESPONSES} has {len(rows)} responses, and should have {expected}.")
         self.responses = pd.DataFrame(rows, columns=[*columns, "obeyed"]).fillna({"language": "free"})
-        self._high_resource = self.record.get("high_resource", EvalConfig().high_resource)
+        self.high_resource = self.record.get("high_resource", EvalConfig().high_resource)
         questions = self.responses.groupby(["benchmark", "problem", "question_language"])
         means = questions[[*measures, "obeyed"]].mean().assign(passed=questions["strict"].max().astype(float))
         # For each benchmark: a row for each problem, and a column for each measure and language.
@@ -63,7 +72,8 @@ class Scores:
 
     def strata(self, benchmark: str, languages: str, measure: str) -> Strata:
         """Each problem's mean over one language or one of the MEANS. Empty if a part has no such language."""
-        weights, strata = self.weights[benchmark], []
+        weights = self.weights[benchmark]
+        strata = []
         for part, weight in weights.items():
             grid = self._grids[part][measure]
             chosen = [code for code in grid if languages in (code, "all", self._resources(code))]
@@ -81,7 +91,7 @@ class Scores:
         return measured(pd.Series(shares).mean())
 
     def _resources(self, language: str) -> str:
-        return "high-resource" if language in self._high_resource else "low-resource"
+        return "high-resource" if language in self.high_resource else "low-resource"
 
 
 def measured(share: float) -> Estimate | str:

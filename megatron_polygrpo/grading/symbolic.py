@@ -19,7 +19,8 @@ from megatron_polygrpo.base.errors import RunError
 
 CPU_SECONDS = 3.0
 MEMORY_BYTES = 2**30
-_SLOTS = threading.BoundedSemaphore(4)
+WORKERS = 4
+_SLOTS = threading.BoundedSemaphore(WORKERS)
 
 _COMMANDS = {
     "∞": "infty",

@@ -19,7 +19,8 @@ def write_benchmark(folder, languages=("en", "th"), problems=4):
 def response(benchmark, problem, question_language, right, **changes):
     row = {"condition": "free", "benchmark": benchmark, "problem": problem, "question_language": question_language}
     row |= {"sample": 0, "question": f"Question {problem}", "answer": "1", "language": None, "written_in": "en"}
-    row |= {"response": "#### 1", "extracted": "1", "strict": right, "lenient": right, "format": True}
+    row |= {"response": f"#### {int(right)}", "extracted": str(int(right))}
+    row |= {"strict": right, "lenient": right, "format": True}
     return row | {"too_short": False, "grading_failed": False, "truncated": False, "tokens": 10} | changes
 
 

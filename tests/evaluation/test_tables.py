@@ -13,7 +13,7 @@ from megatron_polygrpo.evaluation.scores import Scores
 from megatron_polygrpo.evaluation.statistics import Estimate
 from megatron_polygrpo.evaluation.tables import Table, save_tables
 from megatron_polygrpo.evaluation.thinking import thinking_tables
-from tests.evaluation.folders import find, graded, response, write_evaluation, write_study
+from tests.evaluation.folders import find, graded, response, write_evaluation, write_lines, write_study
 
 
 def test_means_weigh_languages_levels_and_benchmarks(tmp_path):
@@ -40,7 +40,7 @@ def test_mean_at_k_pass_at_k_and_truncation(tmp_path):
 
 def test_a_gain_in_format_alone_shows_in_a_comparison(tmp_path):
     formatted = graded("mgsm", 40, en=20, de=20)
-    unmarked = [row | {"strict": row["strict"] and row["problem"] >= 6} for row in reversed(formatted)]
+    unmarked = [row | {"response": "It is 1."} if row["problem"] < 6 else row for row in reversed(formatted)]
     folders = [write_evaluation(tmp_path / "a", unmarked), write_evaluation(tmp_path / "b", formatted)]
     table, *_ = comparison_tables(folders)
     strict, lenient = (find(table, language="all", accuracy=name) for name in ("strict", "lenient"))
@@ -135,10 +135,75 @@ def test_a_study_pairs_its_seeds_and_corrects_for_its_arms(tmp_path):
     assert (english["prompt tokens"], english["sampled tokens"]) == (20, 130)
 
     study.run("gspo", 1).record.write_text(json.dumps({"fingerprints": {"data.train": "other"}}))
-    assert "NOT matched" in study_tables(study)[0].note
-    write_evaluation(study.evaluation("gspo", 1), graded("mgsm", 5, en=5), questions={"mgsm": "fewer"})
-    with pytest.raises(UserError, match="other questions or settings"):
+    with pytest.raises(UserError, match="differ in data.train.*--allow-unlike"):
         study_tables(study)
+    write_evaluation(study.evaluation("gspo", 1), graded("mgsm", 5, en=5), questions={"mgsm": "fewer"})
+    with pytest.raises(UserError, match="other questions"):
+        study_tables(study)
+
+
+def test_languages_are_grouped_once_and_responses_graded_by_one_grader(tmp_path):
+    rows = graded("mgsm", 20, en=20, de=20, sw=0)
+    misgraded = [row | {"strict": not row["strict"], "lenient": not row["lenient"]} for row in rows]
+    first = write_evaluation(tmp_path / "a", rows, high_resource=["en", "de"])
+    table, *_ = comparison_tables([first, write_evaluation(tmp_path / "b", misgraded, high_resource=["en", "sw"])])
+    assert {(row["B - A"].value, row["p"]) for row in table.rows} == {(0, 1)}
+    assert find(table, language="high-resource", accuracy="strict")["B"].value == 1
+
+
+def test_regrading_follows_the_prompt_that_was_asked(tmp_path):
+    example = {"question": "What is 1 + 0?", "response": "<think>Nothing is added to the one.</think>\\boxed{1}"}
+    texts = {"So one is left of all these.</think>\\boxed{1}": "1", "Perhaps \\boxed{1}, but": None}
+    texts[example["response"]] = "1"
+    rows = [
+        response("mgsm", n, "en", False, response=text, extracted=found)
+        for n, (text, found) in enumerate(texts.items())
+    ]
+    settings = {"eval.samples": 1, "prompt.style": "r1", "prompt.examples": [example]}
+    scores = Scores(write_evaluation(tmp_path, rows, settings=settings), regrade=True)
+    assert scores.responses["strict"].tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "change", [{"eval.temperature": 0.7}, {"eval.max_new_tokens": 9}, {"prompt.system": "Be brief."}]
+)
+def test_unlike_evaluations_are_refused_or_marked_in_every_file(tmp_path, capsys, change):
+    rows, (key,) = graded("mgsm", 4, en=2), change
+    unused = {"eval.samples": 1, "prompt.instruction": "In {language}.", "run.seed": 3}
+    first, second = write_evaluation(tmp_path / "a", rows), write_evaluation(tmp_path / "b", rows, settings=unused)
+    assert "NOT alike in" not in comparison_tables([first, second])[0].columns
+    write_evaluation(second, rows, settings=unused | change)
+    words = ["compare", str(first), str(second), "--out", str(tmp_path / "out")]
+    with pytest.raises(SystemExit, match="2"):
+        main(words)
+    assert f"differ in {key}" in capsys.readouterr().err and not (tmp_path / "out").exists()
+    main([*words, "--allow-unlike"])
+    texts = [path.read_text().replace("\\", "") for path in (tmp_path / "out").iterdir()]
+    assert len(texts) == 9 and all("NOT alike in" in text and key in text for text in texts)
+
+
+def test_a_study_with_a_continued_or_changed_run_is_refused_or_marked(tmp_path):
+    study = Study(write_study(tmp_path, {"polygrpo": [60, 70], "gspo": [62, 69]}))
+    run = study.run("gspo", 1)
+    history = [{"from_step": 1, "settings": {}}, {"from_step": 2, "settings": {"train.lr": 0.1}}]
+    run.record.write_text(json.dumps({"fingerprints": {}, "history": history}))
+    write_lines(run.metrics, [{"step": step} for step in (1, 2, 3)])
+    with pytest.raises(UserError, match="differ in train.lr, train.steps"):
+        study_tables(study)
+    marks = {row["NOT alike in"] for table in study_tables(study, allow_unlike=True) for row in table.rows}
+    assert marks == {"train.lr, train.steps"}
+
+
+@pytest.mark.parametrize("arms", [["polygrpo", "brief"], ["brief", "polygrpo"]])
+def test_the_note_on_the_bases_prompt_holds_in_any_order_of_the_arms(tmp_path, arms):
+    study = Study(write_study(tmp_path, dict.fromkeys(arms, [60, 70])))
+    settings = {"eval.samples": 1, "prompt.system": "Be brief."}
+    for seed in study.seeds:
+        write_evaluation(study.evaluation("brief", seed), graded("mgsm", 100, en=50), settings=settings)
+    tables = study_tables(study)
+    assert "another prompt than the base: brief." in tables[0].note
+    assert all(table.rows[0]["NOT alike in"] == "prompt.system" for table in tables)
+    assert not study.base_is_due(study.run(arms[0], 0).path)
 
 
 def test_resource_groups_and_obedience(tmp_path):

@@ -4,8 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_polygrpo.analysis.study import BASE, STUDY, Study
-from megatron_polygrpo.base.errors import RunError, require
+from megatron_polygrpo.base.errors import RunError
 from megatron_polygrpo.base.files import read_json
 from megatron_polygrpo.base.languages import OWN_LANGUAGE, language_tag
 from megatron_polygrpo.base.run_folder import RunFolder
@@ -26,7 +25,8 @@ AFTERWARDS = ("study", "--evaluate")
 
 def check_ahead(configs: Sequence[Config]) -> None:
     """What would otherwise fail only after a run has trained. It also fetches the benchmarks, for offline nodes."""
-    items, model = load_benchmarks(configs[0].eval), locate_model(configs[0].model.path, configs[0].model.revision)
+    items = load_benchmarks(configs[0].eval)
+    model = locate_model(configs[0].model.path, configs[0].model.revision)
     for config in {repr((each.method, each.prompt, each.reward)): each for each in configs}.values():  # each arm
         reward_function = RewardFunction(config.reward)
         prompter = Prompter(model.folder, config.prompt, model.arch.vocab)
@@ -41,29 +41,25 @@ def run_here(configs: Sequence[Config]) -> None:
     catch_stop_signals()
     for number, config in enumerate(configs, 1):
         log.info("Run %d of the %d still to finish: %s", number, len(configs), config.run.dir)
-        _polygrpo(config, "train", "defaults", *as_overrides(config))
-        _polygrpo(config, *AFTERWARDS, str(Path(config.run.dir).absolute()))
+        _polygrpo(config.run.dir, "train", "defaults", *as_overrides(config))
+        _polygrpo(config.run.dir, *AFTERWARDS, str(Path(config.run.dir).absolute()))
 
 
-def evaluate_run(run: Path) -> Study:
+def evaluate_run(run: Path, base: Path | None) -> None:
+    """With `base`, the run's starting model is evaluated too, into that folder."""
     from megatron_polygrpo.evaluation.standalone import Evaluation
     from megatron_polygrpo.evaluation.target import run_settings
 
-    require(
-        (run.parent.parent / STUDY).exists() and RunFolder(run).export.exists(), f"{run} is not a study's trained run."
-    )
-    study = Study(run.parent.parent)
     targets: list[tuple[str, list[str], Path | None]] = [(str(run), [], None)]
-    if run == study.run(*study.runs()[0]).path:
+    if base:
         record = read_json(RunFolder(run).record)
         revision = f"model.revision={record['revision'] or 'null'}"
-        targets.append((record["settings"]["model.path"], [revision], study.folder / BASE))
+        targets.append((record["settings"]["model.path"], [revision], base))
     for name, overrides, folder in targets:
         evaluation = Evaluation(name, run_settings(run), overrides)
         evaluation.run(evaluation.benchmarks(), "eval", folder)
-    return study
 
 
-def _polygrpo(config: Config, *arguments: str) -> None:
+def _polygrpo(run: str, *arguments: str) -> None:
     if run_polygrpo(arguments):
-        raise RunError(f"The study stopped at {config.run.dir}, for the reason above. The same command resumes.")
+        raise RunError(f"The study stopped at {run}, for the reason above. The same command resumes.")
