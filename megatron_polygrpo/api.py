@@ -1,27 +1,35 @@
 """Training and evaluation from Python. Each runs the command in a process of its own, so nothing stays behind."""
 
-import io
 import json
-import os
-import subprocess
 import sys
 from collections import deque
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_polygrpo.base.errors import RunError, UserError
-from megatron_polygrpo.base.files import read_json_lines
-from megatron_polygrpo.base.run_folder import RunFolder
+from megatron_polygrpo.base.files import read_json, read_json_lines
+from megatron_polygrpo.base.run_folder import STAMP, RunFolder, step_name
 
 MESSAGE = "polygrpo: "
 
 
-class Run(NamedTuple):
-    """A finished run."""
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It stands for the weights that it finished with, even if its folder is trained further."""
 
     path: Path
-    model_path: Path  # a Hugging Face folder
     metrics: list[dict[str, Any]]  # one for each step
+    stamp: dict[str, Any] = field(repr=False)  # what its export said of itself
+
+    @property
+    def model_path(self) -> Path:
+        """A Hugging Face folder: `hf/`, or wherever later training has moved that."""
+        folder = RunFolder(self.path)
+        for export in (*folder.exports(), *sorted(folder.superseded.glob("*/hf*"))):
+            if (export / STAMP).exists() and read_json(export / STAMP) == self.stamp:
+                return export
+        raise UserError(f"{self.path} no longer holds the model that was exported at step {self.stamp['step']}.")
 
 
 class Results(NamedTuple):
@@ -37,33 +45,41 @@ def train(config: str | Path, *overrides: str) -> Run:
 
     run = RunFolder(Path(load_config(str(config), overrides).run.dir).absolute())
     _run("train", str(config), *overrides)
-    return Run(run.path, run.export, list(read_json_lines(run.metrics)))
+    return Run(run.path, list(read_json_lines(run.metrics)), read_json(run.export / STAMP))
 
 
 def evaluate(model: str | Path | Run, *overrides: str) -> Results:
     """As `polygrpo eval`."""
-    output = json.loads(_run("eval", str(model.path if isinstance(model, Run) else model), *overrides, "--json"))
+    named = _name_weights(model) if isinstance(model, Run) else [str(model)]
+    output = json.loads(_run("eval", *named, *overrides, "--json"))
     return Results(Path(output["folder"]).absolute(), output["metrics"])
+
+
+def _name_weights(run: Run) -> list[str]:
+    """The arguments of `polygrpo eval` for the weights that the run finished with."""
+    from megatron_polygrpo.models.locate import provenance
+
+    folder = RunFolder(run.path)
+    checkpoint = folder.checkpoint_root / step_name(run.stamp["step"])
+    if (recorded := provenance(checkpoint)) and recorded.items() <= run.stamp.items():
+        return [str(checkpoint)]
+    export = run.model_path
+    # What was set aside is no longer a part of the run, but is asked in the same way.
+    return [str(export)] if export.parent == run.path else [str(export), str(folder.config), "run.seed=0"]
 
 
 def _run(*arguments: str) -> str:
     """Returns the JSON that it printed. Its log is copied to `sys.stderr`, which in a notebook is not a file."""
-    from megatron_polygrpo.distributed.processes import POLYGRPO, Child
+    from megatron_polygrpo.distributed.processes import POLYGRPO
+    from megatron_polygrpo.distributed.saving_child import run_saving_child
 
-    child = Child([*POLYGRPO, *arguments], os.environ, subprocess.PIPE)
-    assert child.process.stdout
     lines: deque[str] = deque(maxlen=50)
-    try:
-        for line in io.TextIOWrapper(child.process.stdout, "utf-8", "replace"):
-            lines.append(line)
-            if not line.startswith("{"):
-                sys.stderr.write(line)
-        child.process.wait()
-    except KeyboardInterrupt:
-        child.stop()
-        raise
-    finally:
-        child.kill()
-    if status := child.process.returncode:
+
+    def show(line: str) -> None:
+        lines.append(line)
+        if not line.startswith("{"):
+            sys.stderr.write(line)
+
+    if status := run_saving_child([*POLYGRPO, *arguments], show):
         raise (UserError if status == 2 else RunError)("".join(lines).rpartition(MESSAGE)[2].strip())
     return next((line for line in reversed(lines) if line.startswith("{")), "")

@@ -1,7 +1,6 @@
 # Each language is asked for in that language. The texts are model-written.
 prompt:
   instruction:
-    default: "\n\nWrite your whole response in {language}."
     en: "\n\nWrite your whole response in English."
     ar: "\n\nاكتب إجابتك كاملة باللغة العربية."
     bn: "\n\nতোমার সম্পূর্ণ উত্তরটি বাংলায় লেখো।"

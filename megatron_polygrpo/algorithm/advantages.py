@@ -35,10 +35,9 @@ def group_samples(config: Config, group: Group, step: int) -> list[Sample]:
     """As the learner takes them."""
     train = config.train
     kl = kl_weight(group.index, train.questions_per_step, config.kl_share, config.run.seed, step)
-    if not group.has_gradient:  # the KL term is all of its loss
-        weight, kl_scale = kl, 1.0
-    else:
-        weight, kl_scale = 1.0, kl if train.thin_reference else 1.0
+    # Without a policy gradient, the KL term is all of a group's loss.
+    weight = 1.0 if group.has_gradient else kl
+    kl_scale = kl if group.has_gradient else 1.0
     samples = []
     for response, advantage in zip(group.responses, group.advantages, strict=True):
         done = response.completion

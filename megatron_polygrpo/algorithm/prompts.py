@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from megatron_polygrpo.base.errors import UserError
-from megatron_polygrpo.base.languages import OWN_LANGUAGE, language_code, language_name, language_tag
+from megatron_polygrpo.base.languages import OWN_LANGUAGE, language_name, language_tag
 from megatron_polygrpo.base.records import Problem
 from megatron_polygrpo.config.settings import MethodConfig, PromptConfig
 
@@ -55,14 +55,16 @@ def _instruction(prompt: PromptConfig, language: str, wording: int) -> str:
         text = text[wording]
     elif isinstance(text, dict):
         text = _in_language(text, language, "prompt.instruction")
-    return text.replace("{language}", language_name(language if prompt.version > 1 else language_code(language)))
+    return text.replace("{language}", language_name(language))
 
 
 def _in_language(texts: Mapping[str, str], language: str, key: str) -> str:
     """A variety never borrows its language's text, which would ask for another variety."""
     by_tag = {name if name == "default" else language_tag(name): text for name, text in texts.items()}
     if (text := by_tag.get(language, by_tag.get("default"))) is None:
-        raise UserError(f"{key} has no text for {language}. Add one, or a `default`.")
+        raise UserError(
+            f"{key} has no text for {language}. Add one in that language, or a `default` for all the others."
+        )
     return text
 
 

@@ -56,19 +56,40 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(doomed)
 
 
+def sync_tree(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        sync(path)
+
+
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
-    """A hidden folder that takes the place of `path` if the block succeeds."""
+    """A hidden folder that takes the place of `path` if the block succeeds. The old goes once the new is on disk."""
     staged = partial_path(path)
-    shutil.rmtree(staged, ignore_errors=True)
+    _settle_swap(path)
     staged.mkdir(parents=True)
     try:
         yield staged
+        sync_tree(staged)
         if path.exists():
-            remove_folder(path)
+            path.rename(_replaced_path(path))
         staged.rename(path)
+        sync(path.parent)
     finally:
-        shutil.rmtree(staged, ignore_errors=True)
+        _settle_swap(path)
+
+
+def _replaced_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.replaced")
+
+
+def _settle_swap(path: Path) -> None:
+    """Wherever a swap was cut short, this leaves the old folder or the new one, and nothing beside it."""
+    replaced = _replaced_path(path)
+    if replaced.exists() and path.exists():
+        remove_folder(replaced)
+    elif replaced.exists():
+        replaced.rename(path)
+    shutil.rmtree(partial_path(path), ignore_errors=True)
 
 
 def lock(path: Path, if_busy: str) -> AbstractContextManager:

@@ -9,8 +9,8 @@ from typing import Any
 from megatron_polygrpo.base.errors import require
 from megatron_polygrpo.base.files import read_json
 
-FORMAT = 2  # of checkpoints and run folders. Format 1 has no checksums.
-STAMP = "trained.json"  # in an export: the step that it is from, and the fingerprint of its weights
+FORMAT = 3  # of checkpoints and run folders. Format 1 has no checksums, and 2 has none of a model or an export.
+STAMP = "trained.json"  # in an export: the step that it is from, and the fingerprint and checksum of its weights
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -45,14 +45,20 @@ class RunFolder:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.record, self.config = self.path / "run.json", self.path / "config.yaml"
-        self.metrics, self.tensorboard = self.path / "metrics.jsonl", self.path / "tensorboard"
-        self.rollouts, self.periodic = self.path / "rollouts", self.path / "periodic"
-        self.checkpoint_root, self.export = self.path / "checkpoints", self.path / "hf"
-        self.logs, self.published = self.path / "logs", self.path / "publish"
+        self.record = self.path / "run.json"
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.rollouts = self.path / "rollouts"
+        self.periodic = self.path / "periodic"
+        self.validation = self.path / "validation"
+        self.checkpoint_root = self.path / "checkpoints"
+        self.export = self.path / "hf"
         self.adapter = self.path / "adapter"
-        self.validation, self.best = self.path / "validation", self.checkpoint_root / "best"
+        self.logs = self.path / "logs"
+        self.published = self.path / "publish"
         self.wandb = self.path / "wandb"
+        self.best = self.checkpoint_root / "best"
         self.superseded = self.path / "superseded"
         self.live = self.path / "live"  # addresses and keys of running processes
 
@@ -77,6 +83,10 @@ class RunFolder:
     def exported_step(self) -> int:
         """That of `hf/`, or 0."""
         return _stamped_step(self.export)
+
+    def exports(self) -> list[Path]:
+        """`hf/` and the earlier final models, where there are any."""
+        return [path for path in (self.export, *_by_step(self.path, "hf-step")) if path.exists()]
 
     def evaluations(self, kind: str) -> list[Path]:
         """The folders of `eval`, `think`, `periodic` or `validation`, oldest first."""

@@ -3,32 +3,37 @@
 import json
 import sys
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from megatron_polygrpo.base.errors import require
+from megatron_polygrpo.base.files import read_json_lines
+from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.commands._arguments import add_config, read_config
 from megatron_polygrpo.config.resolve import replicas
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.models.locate import find_architecture
 from megatron_polygrpo.planning.cards import GIB
 from megatron_polygrpo.planning.plan import Plan, for_cluster, make_plan, propose
-from megatron_polygrpo.planning.timing import Work
+from megatron_polygrpo.planning.timing import Work, assumed_work
+
+ASSUMED = "assumed"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
-    usual = Work()
     parser.add_argument("--gpus", type=int, help="propose a layout for this many GPUs, and plan that")
-    parser.add_argument("--prompt-tokens", type=int, default=usual.prompt_tokens, help="the mean (%(default)s)")
-    parser.add_argument("--response-tokens", type=int, default=usual.response_tokens, help="the mean (%(default)s)")
-    parser.add_argument("--tied", type=float, default=usual.tied, help="the share of tied groups (%(default)s)")
+    parser.add_argument("--like", metavar="RUN", help="take the lengths and ties of this run; unset, those of run.dir")
+    parser.add_argument("--prompt-tokens", type=int, help="the mean")
+    parser.add_argument("--response-tokens", type=int, help="the mean; if unknown, the cost is given as a range")
+    parser.add_argument("--tied", type=float, help="the share of tied groups")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: Namespace) -> None:
-    work = Work(args.prompt_tokens, args.response_tokens, args.tied)
-    require(min(work[:2]) > 0 and 0 <= work.tied <= 1, "Token counts must be positive, and --tied between 0 and 1.")
     config = for_cluster(read_config(args))
+    work, lengths_from = _find_work(config, args)
     arch = find_architecture(config.model)
     proposal: list[str] = []
     if args.gpus is not None:
@@ -39,9 +44,55 @@ def run(args: Namespace) -> None:
     count = _count_problems(config)
     summary = _summary(config, make_plan(config, arch, work, count))
     summary |= {"proposal": proposal, "training_problems": count}
+    summary |= {"response_tokens": work.response_tokens, "lengths_from": lengths_from}
+    if lengths_from == ASSUMED:
+        limit = config.rollout.max_new_tokens
+        lengths = (min(Work().response_tokens, limit), limit)
+        ends = [_summary(config, make_plan(config, arch, work._replace(response_tokens=n), count)) for n in lengths]
+        summary["range"] = {key: [end[key] for end in ends] for key in ("seconds_per_step", "gpu_hours", "disk_gib")}
+        summary["range"]["response_tokens"] = list(lengths)
     print(json.dumps(summary) if args.json else _describe(config, summary, work))
     if not summary["fits"]:
         sys.exit(1)
+
+
+def _find_work(config: Config, args: Namespace) -> tuple[Work, str]:
+    """With where its response length is from."""
+    limit = config.rollout.max_new_tokens
+    work = assumed_work(config.prompt, limit)
+    source = ASSUMED
+    run = RunFolder(Path(args.like or config.run.dir).expanduser())
+    steps = list(read_json_lines(run.metrics)) if run.is_run and run.metrics.exists() else []
+    require(bool(steps) or not args.like, f"--like {args.like} is not a run that has trained a step.")
+    if steps:
+        trained_with = run.read_record()["settings"]
+        is_same_model = trained_with["model.path"] == config.model.path
+        # Responses that a lower limit cut off say nothing of their length under this one.
+        were_cut = trained_with["rollout.max_new_tokens"] < limit and fmean(step["truncated"] for step in steps) > 0.05
+        require(
+            not (args.like and were_cut and args.response_tokens is None),
+            f"The responses of {run.path} were cut off at a lower rollout.max_new_tokens. Give --response-tokens.",
+        )
+        if args.like or (is_same_model and not were_cut):
+            work = _measured_work(steps, trained_with, config.method.max_refills)
+            source = str(run.path)
+    given = {name: getattr(args, name) for name in ("prompt_tokens", "response_tokens", "tied")}
+    work = work._replace(**{name: value for name, value in given.items() if value is not None})
+    require(min(work[:2]) > 0 and 0 <= work.tied <= 1, "Token counts must be positive, and --tied between 0 and 1.")
+    work = work._replace(
+        response_tokens=min(work.response_tokens, limit), batches=work.batches if args.tied is None else None
+    )
+    return work, source if args.response_tokens is None else "--response-tokens"
+
+
+def _measured_work(steps: list[dict[str, Any]], trained_with: dict[str, Any], max_refills: int) -> Work:
+    def mean(name: str) -> float:
+        return fmean(step[name] for step in steps)
+
+    work = Work(round(mean("prompt_length")), round(mean("response_length")), mean("tied"))
+    if max_refills and trained_with.get("method.max_refills") == max_refills:
+        return work._replace(batches=mean("groups") / trained_with["train.questions_per_step"])
+    return work
 
 
 def _count_problems(config: Config) -> int | None:
@@ -75,6 +126,7 @@ def _summary(config: Config, plan: Plan) -> dict[str, Any]:
         "disk_gib": gib(plan.disk),
         "seconds_per_step": round(plan.seconds.step, 1),
         "seconds": {name: round(getattr(plan.seconds, name), 1) for name in ("sample", "learn", "publish", "offload")},
+        "batches_per_step": round(plan.batches, 2),
         "steps": plan.steps,
         "gpu_hours": plan.steps and round(plan.steps * plan.seconds.step * gpus / 3600, 1),
     }
@@ -90,6 +142,19 @@ def _describe(config: Config, plan: dict[str, Any], work: Work) -> str:
         f"{replicas(config)} x TP {rollout.tp}, {rollout.placement}" if rollout.backend == "sglang" else "embedded"
     )
     hours = f"{plan['steps']} steps, about {plan['gpu_hours']:g} GPU-hours" if plan["steps"] and plan["gpus"] else ""
+    refills = f", in {plan['batches_per_step']:.1f} batches with its refills" if config.method.max_refills else ""
+    lengths = f"from {plan['lengths_from']}"
+    if ends := plan.get("range"):
+        shortest, longest = ends["response_tokens"]
+        lengths = (
+            f"assumed. A step takes {ends['seconds_per_step'][0]:.0f} to {ends['seconds_per_step'][1]:.0f} s with "
+            f"responses of {shortest} to {longest} tokens. --like RUN takes them from a short run."
+        )
+        if hours:
+            least, most = ends["gpu_hours"]
+            hours = (
+                f"{plan['steps']} steps, {least:g} to {most:g} GPU-hours; {plan['gpu_hours']:g} at the lengths above"
+            )
     rows = {
         "Proposal": " ".join(plan["proposal"]),
         "Model": f"{config.model.path}, {config.train.precision}",
@@ -102,8 +167,9 @@ def _describe(config: Config, plan: dict[str, Any], work: Work) -> str:
         "Host": f"{plan['host_gib_per_node']:.0f} GiB a node",
         "Disk": f"{plan['disk_gib']:.0f} GiB; a checkpoint is {plan['checkpoint_gib']:.1f} GiB",
         "Step": f"about {plan['seconds_per_step']:.0f} s ({parts(plan['seconds'])}), with prompts of "
-        f"{work.prompt_tokens} tokens, responses of {min(work.response_tokens, rollout.max_new_tokens)} "
-        f"and {work.tied:.0%} of groups tied",
+        f"{work.prompt_tokens} tokens, responses of {work.response_tokens} "
+        f"and {work.tied:.0%} of groups tied{refills}",
+        "Lengths": lengths,
         "Run": hours,
     }
     verdict = (

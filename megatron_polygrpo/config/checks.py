@@ -3,14 +3,26 @@
 import dataclasses
 import math
 import operator
+from collections.abc import Callable, Sequence, Set
+from pathlib import Path
 from typing import Any
 
 from megatron_polygrpo.base.errors import require
 from megatron_polygrpo.base.languages import OWN_LANGUAGE
 from megatron_polygrpo.config.prompt_checks import check_asks_for_language, check_languages, check_prompt
-from megatron_polygrpo.config.settings import Config, settings
+from megatron_polygrpo.config.settings import Config, setting_values, settings
 
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
+_OF_OWN_SERVERS = ("rollout.replicas", "rollout.tp", "rollout.memory_fraction", "rollout.server_args")
+# Settings that can leave others idle: when they do, and which.
+SWITCHES: dict[str, tuple[Callable[[Any], bool], tuple[str, ...]]] = {
+    "model.path": (lambda path: Path(path).expanduser().is_dir(), ("model.revision",)),
+    "method.constrained": (operator.not_, ("method.languages", "prompt.instruction", "reward.language")),
+    "method.beta": (operator.not_, ("train.tied_keep",)),
+    "rollout.backend": (lambda name: name == "embedded", (*_OF_OWN_SERVERS, "rollout.python")),
+    "rollout.urls": (bool, _OF_OWN_SERVERS),
+    "cluster.container": (operator.not_, ("cluster.runtime", "cluster.mounts")),
+}
 
 
 def check_config(config: Config) -> None:
@@ -18,7 +30,8 @@ def check_config(config: Config) -> None:
         if value is not None:
             _check_value(key, spec, value)
     _check_method(config)
-    train, rollout = config.train, config.rollout
+    train = config.train
+    rollout = config.rollout
     require(
         train.questions_per_step % train.updates_per_step == 0,
         f"train.updates_per_step={train.updates_per_step} must divide "
@@ -33,12 +46,17 @@ def check_config(config: Config) -> None:
     is_cut = config.eval.top_p < 1 or config.eval.top_k
     require(not is_cut or config.eval.temperature > 0, "eval.top_p and eval.top_k need eval.temperature above 0.")
     for key in config.run.allow_changes:
-        require(key.startswith("reward."), f"run.allow_changes: only reward settings may change, and not {key}.")
+        require(is_mendable(key), f"run.allow_changes: only reward settings and data.train may change, and not {key}.")
     for url in rollout.urls:
         require(url.startswith(("http://", "https://")), f"rollout.urls: write {url} as http://HOST:PORT.")
         require("@" not in url, "rollout.urls must hold no password. Put the key in POLYGRPO_SGLANG_KEY.")
     for argument in rollout.server_args:
         require("api-key" not in argument, "rollout.server_args must hold no key. Each server gets a fresh one.")
+
+
+def is_mendable(key: str) -> bool:
+    """Whether a run may go on with a change to it, once told to."""
+    return key.startswith("reward.") or key == "data.train"
 
 
 def _check_value(key: str, spec: dataclasses.Field, value: Any) -> None:
@@ -53,7 +71,8 @@ def _check_value(key: str, spec: dataclasses.Field, value: Any) -> None:
 
 
 def _check_method(config: Config) -> None:
-    method, prompt = config.method, config.prompt
+    method = config.method
+    prompt = config.prompt
     require(method.group_size >= 2, "method.free + method.constrained must be at least 2.")
     check_prompt(prompt)
     check_languages("eval.high_resource", config.eval.high_resource)
@@ -69,22 +88,43 @@ def _check_method(config: Config) -> None:
     check_languages("method.languages", [name for name in method.languages if name != OWN_LANGUAGE])
 
 
-def check_effects(config: Config) -> None:
+def check_effects(config: Config, began_with: dict[str, Any] | None = None) -> None:
     """Refuses what would seem to change the results and could not. A run that has begun with it may go on."""
-    method, train, usual = config.method, config.train, Config()
-    for name in ("objective", "clip", "clip_high"):
-        value = getattr(method, name)
+    method = config.method
+    train = config.train
+    changed = _changed(config, began_with or {})
+    for key in ("method.objective", "method.clip", "method.clip_high"):
         require(
-            train.updates_per_step > 1 or value == getattr(usual.method, name),
-            f"method.{name}={value} has no effect at one update a step, where every ratio is 1. "
+            train.updates_per_step > 1 or key not in changed,
+            f"{key}={changed.get(key)} has no effect at one update a step, where every ratio is 1. "
             "Set train.updates_per_step to 2 or more.",
         )
-    values, defaults = ({key: value for key, _, value in settings(each)} for each in (config, usual))
     needs = {
         "train.fp8_recipe": (train.precision == "fp8", "train.precision=fp8"),
         "train.lora_alpha": (train.lora_rank > 0, "train.lora_rank"),
         "train.final_lr_share": (train.schedule != "constant", "a train.schedule"),
         "reward.overlong_share": (config.reward.overlong > 0, "reward.overlong"),
+        "method.language_floor": (method.adaptive, "method.adaptive=true"),
+        "method.max_refills": (config.reward.accuracy or config.reward.custom, "reward.accuracy or reward.custom"),
+        "data.validation_limit": (config.data.validation, "data.validation"),
     }
     for key, (is_met, needed) in needs.items():
-        require(is_met or values[key] == defaults[key], f"{key}={values[key]} has no effect without {needed}.")
+        require(bool(is_met) or key not in changed, f"{key}={changed.get(key)} has no effect without {needed}.")
+
+
+def check_typed_effects(config: Config, order: Sequence[str], typed: Set[str], began_with: dict[str, Any]) -> None:
+    """Refuses an override that an earlier setting leaves idle. A file serves many runs, and a later switch wins."""
+    values = setting_values(config)
+    changed = _changed(config, began_with)
+    places = {key: place for place, key in enumerate(order)}
+    for switch, (is_off, keys) in SWITCHES.items():
+        for key in keys if is_off(values[switch]) else ():
+            is_idle = key in typed and key in changed and places[key] > places.get(switch, -1)
+            require(not is_idle, f"{key} has no effect with {switch}={values[switch]}. Leave it out, or change that.")
+
+
+def _changed(config: Config, began_with: dict[str, Any]) -> dict[str, Any]:
+    """The settings that are neither at their default nor as the run began."""
+    defaults = setting_values(Config())
+    values = setting_values(config)
+    return {key: value for key, value in values.items() if value not in (defaults[key], began_with.get(key))}

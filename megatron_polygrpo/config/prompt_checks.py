@@ -22,8 +22,6 @@ def check_prompt(prompt: PromptConfig) -> None:
     for key, texts in (("instruction", prompt.instruction), ("prefix", prompt.prefix)):
         if isinstance(texts, dict):
             check_languages(f"prompt.{key}", [name for name in texts if name != "default"])
-    if prompt.version == 1:
-        return
     for key, texts, filled in (
         ("template", [prompt.user_turn], ("{question}", "{instruction}")),
         ("instruction", instructions, ("{language}",)),

@@ -1,6 +1,5 @@
 """Reads a config from recipes, files and `key=value` overrides, and writes one back."""
 
-import dataclasses
 import difflib
 import json
 import os
@@ -16,12 +15,15 @@ from omegaconf.errors import OmegaConfBaseException
 
 from megatron_polygrpo.base.errors import UserError, require
 from megatron_polygrpo.base.run_folder import RunFolder
-from megatron_polygrpo.config.checks import check_config, check_effects
-from megatron_polygrpo.config.settings import PAPER_DETECTOR, Config, settings
+from megatron_polygrpo.config.checks import SWITCHES, check_config, check_effects, check_typed_effects
+from megatron_polygrpo.config.interpolation import expand, first_line, literal, with_shell_variables
+from megatron_polygrpo.config.migration import REMOVED, upgraded, upgraded_record
+from megatron_polygrpo.config.settings import Config, TrainConfig, nested, setting_values, settings
 
 RECIPES = Path(str(resources.files("megatron_polygrpo.conf")))
 TYPES = {key: spec.type for key, spec, _ in settings(Config())}
 MAX_FILE_BYTES = 1 << 20
+MAX_FILES = 100
 OWN_DATA = "for_its_own_data"  # in a file: sections that are dropped when a later config names other data
 
 OmegaConf.register_resolver("shipped", lambda name: str(RECIPES / name), replace=True)
@@ -45,62 +47,38 @@ class _ForData(NamedTuple):
 
 def load_config(name: str, extras: Sequence[str] = (), began_with: dict[str, Any] | None = None) -> Config:
     """`extras` are further configs and `key=value` overrides, and a later one wins. `began_with` is a study's."""
-    config = apply_overrides(Config(), [name, *extras])
+    given = _assignments([name, *extras])
+    config = _apply(Config(), given)
     folder = Path(config.run.dir or f"runs/{Path(name).name.removesuffix('.yaml')}").expanduser()
-    if began_with := began_with or RunFolder(folder).read_record().get("settings"):
-        config = apply_overrides(defaults_of_run(began_with), [name, *extras])
-        if config.data.version == 1:
-            _keep_first_recipes(config, began_with, extras)
     config.run.dir = str(folder)
     require(bool(config.model.path), "model.path is not set. Give a Hugging Face folder or id.")
     require(bool(config.data.train), "data.train is not set. Give a file of questions and answers.")
     check_config(config)
-    if not began_with:
-        check_effects(config)
+    began_with = upgraded_record(began_with or RunFolder(folder).read_record().get("settings", {}))
+    check_effects(config, began_with)
+    typed = {extra.partition("=")[0] for extra in extras}
+    check_typed_effects(config, [key for key, _ in given], typed, began_with)
     return config
-
-
-def defaults_of_run(began_with: dict[str, Any]) -> Config:
-    """Today's defaults, but for those that have changed, or have been added, since a run began."""
-    config = Config()
-    for key, spec, _ in settings(config):
-        former = spec.metadata["formerly"]
-        if former is not dataclasses.MISSING and began_with.get(key, former) == former:
-            setattr(getattr(config, key.partition(".")[0]), spec.name, former)
-    return config
-
-
-def _keep_first_recipes(config: Config, began_with: dict[str, Any], extras: Sequence[str]) -> None:
-    """The recipes of 0.1.0 cut any data to 18,140 problems, and named no detector."""
-    if config.data.limit is None and began_with.get("data.limit") == 18140 and "data.limit=null" not in extras:
-        config.data.limit = 18140
-    if config.reward.detector == PAPER_DETECTOR and not began_with.get("reward.detector"):
-        config.reward.detector = None
 
 
 def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
-    tree = OmegaConf.structured(Config)
-    for key, _, value in settings(config):
-        _assign(tree, key, _literal(value))
-    for key, value in _assignments(overrides):
-        _assign(tree, key, value)
-    try:
-        return cast(Config, OmegaConf.to_object(tree))
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {_first_line(error)}") from None
+    return _apply(config, _assignments(overrides))
 
 
-def dump_config(config: Config) -> str:
-    return OmegaConf.to_yaml(_literal(dataclasses.asdict(config)))
+def dump_config(values: dict[str, Any]) -> str:
+    return OmegaConf.to_yaml(literal(nested(values)))
 
 
 def as_overrides(config: Config) -> list[str]:
     """What a job is told: every setting that is not at its default, but for those that only shape the job."""
-    defaults = {key: value for key, _, value in settings(Config())}
+    defaults = setting_values(Config())
+    values = setting_values(config)
+    keys = [key for key in values if values[key] != defaults[key] and not key.startswith("cluster.")]
+    # The later of two settings wins, so those that overrule others go last.
+    keys.sort(key=lambda key: key in SWITCHES or key == "train.steps")
     return [
-        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-        for key, _, value in settings(config)
-        if value != defaults[key] and not key.startswith("cluster.")
+        f"{key}={values[key] if isinstance(values[key], str) else json.dumps(values[key], ensure_ascii=False)}"
+        for key in keys
     ]
 
 
@@ -108,17 +86,40 @@ def recipe_names() -> list[str]:
     return sorted(str(path.relative_to(RECIPES)).removesuffix(".yaml") for path in RECIPES.rglob("*.yaml"))
 
 
-def _assignments(overrides: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def _apply(config: Config, given: Sequence[tuple[str, Any]]) -> Config:
+    tree = OmegaConf.structured(Config)
+    for key, value in setting_values(config).items():
+        _assign(tree, key, literal(value))
+    for key, value in given:
+        _assign(tree, key, value)
+    lengths = [key for key, value in given if key in ("train.steps", "train.epochs") and value is not None]
+    if lengths[-1:] == ["train.epochs"]:
+        tree.train.steps = None
+    try:
+        expand(tree)
+        config = cast(Config, OmegaConf.to_object(tree))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {first_line(error)}") from None
+    if config.train.steps is not None:
+        config.train.epochs = TrainConfig.epochs
+    return config
+
+
+def _assignments(overrides: Sequence[str]) -> list[tuple[str, Any]]:
     given: list[tuple[str, Any]] = []
     for override in overrides:
-        is_setting = "=" in override and (override.partition("=")[0] in TYPES or not os.path.isfile(override))  # noqa: PTH113
-        given += [_read_override(override)] if is_setting else _read_file(_find(override, Path()))
+        if "=" in override and (override.partition("=")[0] in TYPES or not os.path.isfile(override)):  # noqa: PTH113
+            given.append(_read_override(override))
+        else:
+            given += _read_file(_find(override, Path()), chain=(), sizes=[])
     data = dict(given).get("data.train")
+    holding: list[tuple[str, Any]] = []
     for key, value in given:
         if not isinstance(value, _ForData):
-            yield key, value
+            holding.append((key, value))
         elif data in (value.train, [value.train]):
-            yield from value.settings.items()
+            holding += value.settings.items()
+    return holding
 
 
 def _find(name: str, beside: Path) -> Path:
@@ -129,11 +130,33 @@ def _find(name: str, beside: Path) -> Path:
     raise UserError(f"{name} is not a file, a recipe or a key=value. The recipes are: {', '.join(recipe_names())}.")
 
 
-def _read_file(path: Path, chain: tuple[Path, ...] = ()) -> Iterator[tuple[str, Any]]:
-    if path.resolve() in chain:
-        raise UserError(f"{path} extends itself.")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise UserError(f"{path} is over 1 MiB, too large for a config.")
+def _read_file(path: Path, chain: tuple[Path, ...], sizes: list[int]) -> Iterator[tuple[str, Any]]:
+    """`chain` holds the files that extend this one, and `sizes` grows with every file that is read."""
+    require(path.resolve() not in chain, f"{path} extends itself.")
+    sizes.append(path.stat().st_size)
+    require(sizes[-1] <= MAX_FILE_BYTES, f"{path} is over 1 MiB, too large for a config.")
+    require(
+        len(sizes) <= MAX_FILES and sum(sizes) <= 2 * MAX_FILE_BYTES,
+        f"{(*chain, path)[0]} extends over {MAX_FILES} files or 2 MiB, counting each as often as it is named.",
+    )
+    tree = _read_yaml(path)
+    parents = tree.pop("extends", [])
+    for parent in parents if isinstance(parents, list) else [parents]:
+        yield from _read_file(_find(str(parent), path.parent), (*chain, path.resolve()), sizes)
+    run = RunFolder(path.parent)
+    is_stored = run.is_run and path == run.config
+    conditional = tree.pop(OWN_DATA, None)
+    always = _in_order(path, (upgraded_record if is_stored else upgraded)(_flatten(tree)))
+    yield from always.items()
+    if conditional is not None:
+        is_sound = "data.train" in always and isinstance(conditional, dict)
+        require(is_sound, f"{path}: {OWN_DATA} must hold sections, and the file must set data.train.")
+        yield OWN_DATA, _ForData(always["data.train"], _in_order(path, _flatten(conditional)))
+    if is_stored:
+        yield "run.dir", literal(str(run.path))  # the folder may have been copied or moved since it was written
+
+
+def _read_yaml(path: Path) -> dict[Any, Any]:
     text = ""
     try:
         text = path.read_text(encoding="utf-8")
@@ -146,17 +169,18 @@ def _read_file(path: Path, chain: tuple[Path, ...] = ()) -> Iterator[tuple[str, 
         raise UserError(f"{path} cannot be read as a config: {error}{hint}") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold sections such as `train:`, not a list.")
-    parents = tree.pop("extends", [])
-    for parent in parents if isinstance(parents, list) else [parents]:
-        yield from _read_file(_find(str(parent), path.parent), (*chain, path.resolve()))
-    conditional, always = tree.pop(OWN_DATA, None), _flatten(tree)
-    yield from always.items()
-    if conditional is not None:
-        is_sound = "data.train" in always and isinstance(conditional, dict)
-        require(is_sound, f"{path}: {OWN_DATA} must hold sections, and the file must set data.train.")
-        yield OWN_DATA, _ForData(always["data.train"], _flatten(conditional))
-    if (run := RunFolder(path.parent)).is_run and path == run.config:
-        yield "run.dir", _literal(str(run.path))  # the folder may have been copied or moved since it was written
+    return tree
+
+
+def _in_order(path: Path, values: dict[str, Any]) -> dict[str, Any]:
+    """Within one file no setting is later than another, so two that overrule each other cannot both be meant."""
+    if values.get("train.steps") is None:
+        return values
+    require(
+        str(values.get("train.epochs", TrainConfig.epochs)) == str(TrainConfig.epochs),
+        f"{path} sets both train.steps and train.epochs. Remove one of them.",
+    )
+    return {key: value for key, value in values.items() if key != "train.epochs"}
 
 
 def _flatten(tree: dict[Any, Any]) -> dict[str, Any]:
@@ -175,37 +199,24 @@ def _read_override(override: str) -> tuple[str, Any]:
     if TYPES.get(key) is Any:  # a text too may begin with a bracket or a slot
         is_text = not re.fullmatch(r"""\{\s*["']?[\w-]+["']?\s*:.*\}|\[\s*["'].*\]""", text, re.DOTALL)
     if is_text and text != "null":
-        return key, _literal(text)
+        return key, literal(text)
     try:
-        return key, None if text == "null" else _literal(yaml.load(text, yaml.BaseLoader))  # as typed, like a file
+        return key, None if text == "null" else literal(yaml.load(text, yaml.BaseLoader))  # as typed, like a file
     except yaml.YAMLError, RecursionError:
         raise UserError(f"{key}: {text!r} cannot be read. Write a list as [a,b].") from None
 
 
 def _assign(tree: DictConfig, key: str, value: Any) -> None:
+    require(key not in REMOVED, f"{key} is no longer a setting. {REMOVED.get(key)}")
     if key not in TYPES:
         close = [full for full in TYPES if full.endswith(f".{key}")] or difflib.get_close_matches(key, TYPES, n=1)
         hint = f"Did you mean {' or '.join(close)}?" if close else "docs/configuration.md lists them."
         raise UserError(f"{key} is not a setting. {hint}")
     if TYPES[key] == list[str] and isinstance(value, str):
         value = [value]
+    if key == "cluster.setup" and isinstance(value, list):
+        value = [with_shell_variables(line) if isinstance(line, str) else line for line in value]
     try:
         OmegaConf.update(tree, key, value, merge=False)
     except (OmegaConfBaseException, ValueError) as error:
-        raise UserError(f"{key}: {_first_line(error)}") from None
-
-
-def _literal(value: Any) -> Any:
-    """Escapes `${`, which OmegaConf would expand, and the backslashes before it."""
-    if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    if isinstance(value, str):
-        *heads, tail = value.split("${")
-        return "".join(head + "\\" * (len(head) - len(head.rstrip("\\")) + 1) + "${" for head in heads) + tail
-    return value
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+        raise UserError(f"{key}: {first_line(error)}") from None

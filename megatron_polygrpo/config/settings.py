@@ -1,11 +1,13 @@
 """Every setting, its type and its default. docs/configuration.md is generated from this file."""
 
 from collections.abc import Iterator
-from dataclasses import MISSING, Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from enum import Flag, auto
 from typing import Any
 
 from megatron_polygrpo.base.styles import STYLES
+
+PRIVATE = ("cluster.setup", "cluster.directives")  # they often export a token
 
 
 class Fixed(Flag):
@@ -28,22 +30,13 @@ def setting(
     above: float | None = None,
     at_most: float | None = None,
     fixed: Fixed | None = None,
-    formerly: Any = MISSING,
 ) -> Any:
-    """`fixed` replaces the section's mark. `formerly` is an earlier release's default, which its runs keep."""
+    """`fixed` replaces the section's mark."""
     limits = {"doc": doc, "choices": choices, "at_least": at_least, "above": above, "at_most": at_most}
-    metadata = {**limits, "fixed": fixed, "formerly": formerly}
+    metadata = {**limits, "fixed": fixed}
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
-
-
-PAPER_DETECTOR = "facebook/fasttext-language-identification"  # conf/paper.yaml selects it
-FIRST_TEMPLATE = """\
-Solve the problem. Write [Thinking], then your reasoning step by step. \
-End with a line that holds only #### and the final answer.{instruction}
-
-{question}"""
 
 
 @dataclass
@@ -83,14 +76,6 @@ class DataConfig:
     validation_limit: int | None = setting(
         None, "Hold out, or score, at most about this many.", at_least=1, fixed=Fixed.TRAINING
     )
-    version: int = setting(
-        2,
-        "At 1, as in runs begun with 0.1.0, rows are read as that release read them.",
-        at_least=1,
-        at_most=2,
-        fixed=Fixed.TRAINING,
-        formerly=1,
-    )
 
 
 @dataclass
@@ -106,21 +91,16 @@ class PromptConfig:
     template: str | None = setting(
         None,
         "The user's turn, with `{question}` and `{instruction}` slots. Unset, it is the style's.",
-        formerly=FIRST_TEMPLATE,
     )
     instruction: Any = setting(
         "\n\nWrite your whole response in {language}.",
         "Fills `{instruction}`, except in a free response. `{language}` is the language's English name. "
         "A mapping has a text for each language and a `default`; a list has paraphrases to draw from.",
-        formerly=" Write your whole response in {language}.",
     )
     prefix: dict[str, str] = setting({}, "For each language, the first words of a response's thinking.")
     thinking: bool | None = setting(None, "`on` or `off`: the chat template's `enable_thinking`, as Qwen3 has.")
     system: str | None = setting(None, "The system turn. Unset, the model's chat template decides.")
     examples: list[dict[str, str]] = setting([], "Worked examples as earlier turns: `question` and `response`.")
-    version: int = setting(
-        2, "At 1, as in runs begun with 0.1.0, `pt-BR` is asked for as Portuguese.", at_least=1, at_most=2, formerly=1
-    )
 
     @property
     def user_turn(self) -> str:
@@ -198,8 +178,10 @@ class TrainConfig:
     """The schedule, the optimizer and the precision."""
 
     fixed = Fixed.STUDY
-    steps: int | None = setting(None, "Steps in all. Unset, `train.epochs` decides.", at_least=1)
-    epochs: int = setting(1, "Passes over the data, where `train.steps` is unset.", at_least=1)
+    steps: int | None = setting(
+        None, "Steps in all. Of this and `train.epochs`, the one given later decides.", at_least=1
+    )
+    epochs: int = setting(1, "Passes over the data.", at_least=1)
     questions_per_step: int = setting(256, "Groups sampled in a step.", at_least=1, fixed=Fixed.TRAINING)
     updates_per_step: int = setting(
         1, "Optimizer updates a step, each on its own share of the groups.", at_least=1, fixed=Fixed.TRAINING
@@ -240,9 +222,7 @@ class TrainConfig:
         "At 1 all is exact. Unset, it is 125 x `method.beta`, from 1/8 to 1.",
         above=0,
         at_most=1,
-        formerly=0.125,
     )
-    thin_reference: bool = setting(True, "If false, the KL term is taken on every untied group.", formerly=False)
     max_sampler_gap: float | None = setting(
         None,
         "Stop, before updating, if the learner's and the sampler's log-probs differ by more than this on average. "
@@ -305,7 +285,7 @@ class RolloutConfig:
         at_least=1,
     )
     replicas: int | None = setting(
-        None, "SGLang servers to start. Unset, they fill shared GPUs; else it is 1.", at_least=1, formerly=1
+        None, "SGLang servers to start. Unset, they fill shared GPUs; else it is 1.", at_least=1
     )
     tp: int = setting(1, "Tensor-parallel ranks in each server.", at_least=1)
     placement: str = setting(
@@ -405,7 +385,9 @@ class ClusterConfig:
     node_memory_gib: int | None = setting(None, "A node's memory. A plan that needs more is refused.", at_least=1)
     array_limit: int | None = setting(4, "How many of a study's jobs run at once. At `null`, any number.", at_least=1)
     directives: list[str] = setting([], "Further sbatch options, such as `--qos=high`.")
-    setup: list[str] = setting([], "Shell commands that the job runs first, such as `module load cuda`.")
+    setup: list[str] = setting(
+        [], "Shell commands that the job runs first, such as `module load cuda`. Only the job's script holds them."
+    )
     container: str | None = setting(None, "An image to run in. Unset, the job uses the environment that submits it.")
     runtime: str = setting("pyxis", "What runs the image.", choices=("pyxis", "apptainer"))
     mounts: list[str] = setting([], "Folders for the container, beside those of the run, the model and the data.")
@@ -431,7 +413,9 @@ class RunConfig:
         fixed=Fixed.RUN | Fixed.EVALUATION,
     )
     wandb: str | None = setting(None, "Also log to this Weights & Biases project. It needs the `wandb` extra.")
-    allow_changes: list[str] = setting([], "Reward settings that this resume may change, as after mending a reward.")
+    allow_changes: list[str] = setting(
+        [], "Reward settings, or `data.train`, that this resume may change, as after mending a reward."
+    )
     stall_seconds: float = setting(120.0, "A learner rank that shows no life for this long ends the run.", at_least=1)
     device: str = setting("auto", "`auto` is `cuda` where there is a GPU.", choices=("auto", "cpu", "cuda"))
 
@@ -468,6 +452,24 @@ def settings(config: Config) -> Iterator[tuple[str, Field, Any]]:
     for name, section in vars(config).items():
         for spec in fields(section):
             yield f"{name}.{spec.name}", spec, getattr(section, spec.name)
+
+
+def setting_values(config: Config) -> dict[str, Any]:
+    return {key: value for key, _, value in settings(config)}
+
+
+def storable_settings(config: Config) -> dict[str, Any]:
+    """What may be written to a run's records, or sent anywhere."""
+    return {key: value for key, value in setting_values(config).items() if key not in PRIVATE}
+
+
+def nested(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """By section, as in a config file."""
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in values.items():
+        section, _, name = key.partition(".")
+        sections.setdefault(section, {})[name] = value
+    return sections
 
 
 def fixed_settings(config: Config, throughout: Fixed) -> dict[str, Any]:

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 TEMPLATE_DATE = date(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _SPEAKERS = {"system": "", "user": "User: ", "assistant": "Assistant: "}  # in a base model's plain prompt
+# Qwen3's and DeepSeek-R1's templates drop the thinking of earlier turns, and a worked example is there to show it.
+_HIDDEN_TAG = "\0tag\0>"
 _PROBE = "Janet has 3 eggs\nWie groß ist привет 你好"
 
 
@@ -35,7 +37,8 @@ class Prompter:
     """A model's tokenizer, with the run's prompt."""
 
     def __init__(self, folder: Path, config: PromptConfig, vocab: int) -> None:
-        self.config, self.vocab = config, vocab
+        self.config = config
+        self.vocab = vocab
         # Given no files, Transformers builds an empty tokenizer and raises nothing.
         files = ("tokenizer.json", "vocab.json", "tokenizer.model")
         require(any((folder / name).exists() for name in files), f"{folder} has no tokenizer: none of {files}.")
@@ -131,12 +134,22 @@ class Prompter:
         if not self.is_chat:
             return "".join(f"{_SPEAKERS[turn['role']]}{turn['content']}\n\n" for turn in turns) + "Assistant:"
         thinking = {} if self.config.thinking is None else {"enable_thinking": self.config.thinking}
+        for turn in turns:
+            if turn["role"] == "assistant":
+                turn["content"] = turn["content"].replace("think>", _HIDDEN_TAG)
         try:
-            return self.tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 turns, chat_template=self.template, tokenize=False, add_generation_prompt=True, **thinking
             )
         except TemplateError as error:
             raise UserError(f"The model's chat template refuses this prompt: {error}") from None
+        for turn in turns[:-1]:
+            require(
+                turn["content"].strip() in text,
+                "The model's chat template drops or rewrites a turn of prompt.system or prompt.examples: "
+                f"{turn['content']!r:.80}. Put that text in prompt.template instead.",
+            )
+        return text.replace(_HIDDEN_TAG, "think>")
 
     def _check_round_trip(self, folder: Path) -> None:
         back = self.tokenizer.decode(self.tokenizer.encode(_PROBE, add_special_tokens=False))

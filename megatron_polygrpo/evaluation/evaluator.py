@@ -16,6 +16,7 @@ from megatron_polygrpo.base.files import read_json, read_json_lines, write_json
 from megatron_polygrpo.base.languages import language_code
 from megatron_polygrpo.base.records import Completion, Prompt
 from megatron_polygrpo.base.seeds import derive_seed
+from megatron_polygrpo.config.migration import upgraded_record
 from megatron_polygrpo.config.resolve import concurrency, replicas
 from megatron_polygrpo.config.settings import Config, Fixed, fixed_settings
 from megatron_polygrpo.data.problems import fingerprint
@@ -67,7 +68,10 @@ class Evaluator:
     ) -> None:
         samples = config.eval.samples
         require(samples == 1 or config.eval.temperature > 0, f"eval.samples={samples} needs eval.temperature above 0.")
-        self.config, self.items, self.conditions, self.prompter = config, items, conditions, prompter
+        self.config = config
+        self.items = items
+        self.conditions = conditions
+        self.prompter = prompter
         # A benchmark is only graded. The training rewards were not written for its questions.
         self.reward_function = RewardFunction(replace(config.reward, custom=[], language=0.0))
 
@@ -94,13 +98,14 @@ class Evaluator:
         }
         path = folder / RESPONSES
         if path.exists() and path.stat().st_size:
-            before, remedy = read_json(folder / RECORD), f"Put it back to resume {folder}, or give another --out."
+            before = read_json(folder / RECORD)
+            remedy = f"Put it back to resume {folder}, or give another --out."
             require(
                 before["questions"] == record["questions"],
                 f"The questions have changed: see eval.benchmarks, eval.languages and eval.limit. {remedy}",
             )
-            for part in ("identity", "settings"):
-                refuse_changes(before[part], record[part], remedy)
+            refuse_changes(before["identity"], record["identity"], remedy)
+            refuse_changes(upgraded_record(before["settings"]), record["settings"], remedy)
         write_json(folder / RECORD, record | {"finished": False})
         path.touch()
         return self.unanswered(folder)
@@ -119,6 +124,11 @@ class Evaluator:
                     file.flush()
                     bar.update()
             os.fsync(file.fileno())
+
+    def score_step(self, folder: Path, description: Row, sampler: Sampler) -> None:
+        """All at once, in an empty folder, since a run's samplers hold these weights only until its next step."""
+        self.answer(folder, self.begin(folder, description, {}), sampler)
+        self.finish(folder)
 
     def finish(self, folder: Path) -> None:
         write_json(folder / RECORD, read_json(folder / RECORD) | {"finished": True})

@@ -28,7 +28,8 @@ class PeriodicEvaluation:
         prompter: Prompter,
         problems: Sequence[Problem],
     ) -> None:
-        self.run, items = Path(config.run.dir), load_benchmarks(config.eval)
+        self.run = Path(config.run.dir)
+        items = load_benchmarks(config.eval)
         self.evaluator = Evaluator(config, items, free_responses(config), prompter)
         self.evaluator.check_fit(
             min(model.arch.max_positions, config.rollout.max_prompt_tokens + config.eval.max_new_tokens + 2),
@@ -44,6 +45,5 @@ class PeriodicEvaluation:
         folder = RunFolder(self.run).periodic / step_name(step)
         description = {"kind": "eval", "model": f"{self.run} at step {step}", "overlap": self.overlap}
         with staged_folder(folder) as staged:
-            self.evaluator.answer(staged, self.evaluator.begin(staged, description, {}), sampler)
-            self.evaluator.finish(staged)
+            self.evaluator.score_step(staged, description, sampler)
         return {f"eval/{name}": value for name, value in Scores(folder).metrics().items()}

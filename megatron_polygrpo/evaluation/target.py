@@ -11,10 +11,11 @@ from megatron_polygrpo.base.run_folder import RunFolder, step_name
 from megatron_polygrpo.config.checks import check_config
 from megatron_polygrpo.config.reading import apply_overrides
 from megatron_polygrpo.config.resolve import check_sglang, count_gpus, resolve_auto, starts_servers
-from megatron_polygrpo.config.settings import Config, ParallelConfig, RewardConfig
+from megatron_polygrpo.config.settings import Config, ModelConfig, ParallelConfig, RewardConfig
 from megatron_polygrpo.evaluation.folder import FINGERPRINT, Row, recorded_fingerprint
+from megatron_polygrpo.models.exports import is_intact
 from megatron_polygrpo.models.locate import Model, locate_model, provenance
-from megatron_polygrpo.models.sources import fingerprint
+from megatron_polygrpo.models.sources import fingerprint, weights_checksum
 from megatron_polygrpo.rollout.sglang_install import nvcc_problem
 from megatron_polygrpo.rollout.standalone import describe_server
 
@@ -27,10 +28,10 @@ class EvalTarget(NamedTuple):
     model: Model
     context: int  # the most tokens in a prompt and its response
     identity: Row
+    step: int | None = None  # of the run that trained it
 
     def label(self, name: str) -> str:
-        step = provenance(self.model.folder).get("step")
-        return f"{name} at step {step}" if step else name
+        return f"{name} at step {self.step}" if self.step else name
 
     def identity_in(self, folder: Path) -> Row:
         """As an evaluation that was begun there knows this model. Format 1 knew a checkpoint by its fp32 weights."""
@@ -50,10 +51,10 @@ def find_run(name: str) -> Path | None:
 
 def default_folder(name: str, target: EvalTarget, kind: str) -> Path:
     """In a run, by step. Results that other weights left under that step are set aside."""
-    run, step = find_run(name), provenance(target.model.folder).get("step")
-    if not run or not step:
+    run = find_run(name)
+    if not run or not target.step:
         return Path("runs") / "-".join([kind, *re.findall(r"[\w.]+", name)[-8:]])
-    folder = run / kind / step_name(step)
+    folder = run / kind / step_name(target.step)
     if recorded_fingerprint(folder) not in (None, target.identity_in(folder)[FINGERPRINT]):
         log.warning("%s was of other weights, and is set aside in %s.", folder, RunFolder(run).set_aside([folder]))
     return folder
@@ -62,22 +63,29 @@ def default_folder(name: str, target: EvalTarget, kind: str) -> Path:
 def run_settings(run: Path | None) -> Config:
     """A run's model is asked as it was trained to be asked, but on whatever GPUs there are here."""
     config = apply_overrides(Config(), [str(RunFolder(run).config)] if run else [])
-    config.model, config.rollout.urls, config.run.seed = Config().model, [], 0
+    config.model = ModelConfig()
+    config.rollout.urls = []
+    config.run.seed = 0
     if config.run.device != "cpu":
-        config.run.device, config.train.precision = "auto", "auto"
+        config.run.device = "auto"
+        config.train.precision = "auto"
     config.rollout.replicas = max(1, count_gpus(config) // config.rollout.tp)
     return config
 
 
 def find_target(name: str, config: Config, overrides: Sequence[str]) -> tuple[EvalTarget, Config]:
     config = apply_overrides(config, overrides)
-    rollout, is_server = config.rollout, name.startswith(("http://", "https://"))
+    rollout = config.rollout
+    is_server = name.startswith(("http://", "https://"))
     # Nothing is learned here, so nothing shares a GPU, moves weights or earns a reward.
-    rollout.placement, rollout.transport, config.parallel = "separate", "group", ParallelConfig()
+    rollout.placement = "separate"
+    rollout.transport = "group"
+    config.parallel = ParallelConfig()
     config.reward = RewardConfig(min_thinking=config.reward.min_thinking, detector=config.reward.detector)
     require(not rollout.urls, "Give the server's URL as MODEL, and not in rollout.urls.")
     if is_server:
-        rollout.backend, rollout.urls = "sglang", [name]
+        rollout.backend = "sglang"
+        rollout.urls = [name]
     check_config(apply_overrides(config, ["model.path=unused", "data.train=unused"]))
     return (_served(name, config) if is_server else _local(name, config)), config
 
@@ -91,7 +99,16 @@ def _local(name: str, config: Config) -> EvalTarget:
     needed = (config.rollout.replicas or 1) * config.rollout.tp
     require(not gpus or needed <= gpus, f"rollout.replicas x rollout.tp is {needed}, and there are {gpus} GPUs here.")
     model = locate_model(name, config.model.revision)
-    return EvalTarget(model, model.arch.max_positions, {FINGERPRINT: fingerprint(model)})
+    identity = {FINGERPRINT: fingerprint(model)}
+    if model.is_checkpoint or is_intact(model.folder):
+        return EvalTarget(model, model.arch.max_positions, identity, provenance(model.folder).get("step"))
+    run = find_run(name)
+    require(
+        not (run and model.folder in RunFolder(run).exports()),
+        f"{model.folder} no longer holds the weights that the run exported. Evaluate one of its checkpoints, or move "
+        "the folder out of the run to evaluate it as another model.",
+    )
+    return EvalTarget(model, model.arch.max_positions, identity | {"The weights' checksum": weights_checksum(model)})
 
 
 def _served(url: str, config: Config) -> EvalTarget:

@@ -1,89 +1,113 @@
-"""Scores held-out problems during training. Unlike a benchmark's, their languages need not line up."""
+"""Scores held-out problems during training, and chooses the best checkpoint by them."""
 
 import itertools
-import json
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import wait
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 from megatron_polygrpo.base.errors import require
-from megatron_polygrpo.base.files import read_json, staged_folder, write_json, write_text
-from megatron_polygrpo.base.records import Completion, Problem, Prompt
+from megatron_polygrpo.base.files import read_json, read_json_lines, staged_folder, write_json
+from megatron_polygrpo.base.records import Problem
 from megatron_polygrpo.base.run_folder import RunFolder, step_name, step_of
-from megatron_polygrpo.base.seeds import derive_seed
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.data.prompter import Prompter
-from megatron_polygrpo.distributed.signals import check_stop
-from megatron_polygrpo.evaluation.folder import RESPONSES, Row
-from megatron_polygrpo.evaluation.strictness import is_leniently_right, is_strictly_right
-from megatron_polygrpo.grading.rewards import RewardFunction
+from megatron_polygrpo.evaluation.benchmarks import Item
+from megatron_polygrpo.evaluation.evaluator import Evaluator, free_responses
+from megatron_polygrpo.evaluation.folder import RECORD, RESPONSES
 from megatron_polygrpo.rollout.sampler import Sampler
 
 SCORES = "scores.json"
+RANKED_BY = "validation/lenient"
+DECODING = ("eval.max_new_tokens", "eval.temperature", "eval.top_p", "eval.top_k")
 
 
 class Validation:
-    """Each problem gets one free response, decoded as `eval.temperature` says and as long as training allows."""
+    """One free response to each problem, as long as training allows. Their languages need not line up."""
 
     def __init__(self, config: Config, problems: Sequence[Problem], prompter: Prompter, prompt_limit: int) -> None:
-        self.config, self.prompter, self.run = config, prompter, RunFolder(config.run.dir)
+        self.run = RunFolder(config.run.dir)
         self.problems = [problems[index] for index in prompter.usable(problems, [None], prompt_limit)]
         require(bool(self.problems), "data.validation has no usable problem.")
-        self.reward_function = RewardFunction(replace(config.reward, custom=[], language=0.0))
+        config = replace(config, eval=replace(config.eval, samples=1, max_new_tokens=config.rollout.max_new_tokens))
+        items = [Item("validation", number, problem) for number, problem in enumerate(self.problems)]
+        self.evaluator = Evaluator(config, items, free_responses(config), prompter)
 
     def __call__(self, sampler: Sampler, step: int) -> dict[str, float]:
         """Metrics are named as validation/lenient and validation/strict/de."""
-        seeds = (derive_seed("validation", self.config.run.seed, number) for number in itertools.count())
-        groups = [self.prompter.prompts(problem.question, [None], [next(seeds)]) for problem in self.problems]
-        limits = self.config.eval
-        futures = sampler.submit(
-            groups, limits.temperature, self.config.rollout.max_new_tokens, limits.top_p, limits.top_k
-        )
-        while wait(futures, timeout=0.2).not_done:
-            check_stop()
-        rows = [
-            self._row(*answered[:2], *answered[2].result())
-            for answered in zip(self.problems, groups, futures, strict=True)
-        ]
-        verdicts: defaultdict[str, list[bool]] = defaultdict(list)
-        for row, measure in itertools.product(rows, ("lenient", "strict")):
-            verdicts[f"validation/{measure}"].append(row[measure])
-            if row["question_language"]:
-                verdicts[f"validation/{measure}/{row['question_language']}"].append(row[measure])
-        metrics = {name: fmean(values) for name, values in sorted(verdicts.items())}
+        description = {"kind": "eval", "model": f"{self.run.path} at step {step}", "overlap": None}
         with staged_folder(self.run.validation / step_name(step)) as folder:
-            write_text(folder / RESPONSES, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+            self.evaluator.score_step(folder, description, sampler)
+            verdicts: defaultdict[str, list[bool]] = defaultdict(list)
+            for row, measure in itertools.product(read_json_lines(folder / RESPONSES), ("lenient", "strict")):
+                verdicts[f"validation/{measure}"].append(row[measure])
+                if row["question_language"]:
+                    verdicts[f"validation/{measure}/{row['question_language']}"].append(row[measure])
+            metrics = {name: fmean(values) for name, values in sorted(verdicts.items())}
             write_json(folder / SCORES, metrics)
         return metrics
-
-    def _row(self, problem: Problem, prompts: list[Prompt], completion: Completion) -> Row:
-        response = self.reward_function.graded(problem, prompts[0], completion, self.prompter.decode(completion.tokens))
-        row: Row = {"question": problem.question, "question_language": problem.language, "answer": problem.answer}
-        return row | {
-            "response": response.text,
-            "strict": is_strictly_right(response),
-            "lenient": is_leniently_right(problem, response),
-        }
 
 
 def validation_scores(run: RunFolder) -> dict[int, dict[str, float]]:
     return {step_of(folder): read_json(folder / SCORES) for folder in run.evaluations(run.validation.name)}
 
 
-def best_step(run: RunFolder) -> int | None:
-    """The first trained step with the highest lenient accuracy."""
-    scores = {step: metrics["validation/lenient"] for step, metrics in validation_scores(run).items() if step}
-    return max(scores, key=scores.__getitem__, default=None)
+def validated_questions(run: RunFolder) -> set[tuple[str, str | None]]:
+    """Those that the run first held out, each with its language."""
+    return {
+        (row["question"], row["question_language"])
+        for folder in run.evaluations(run.validation.name)[:1]
+        for row in read_json_lines(folder / RESPONSES)
+    }
+
+
+def best_checkpoints(run: RunFolder) -> list[Path]:
+    """For each way in which the run was validated, its first best checkpoint that exists. The newest way is last."""
+    scores = validation_scores(run)
+    saved = {step_of(path): path for path in run.checkpoints()}
+    rivals = ([step for step in steps if step in saved] for steps in _comparable_steps(run))
+    return [saved[max(steps, key=lambda step: scores[step][RANKED_BY])] for steps in rivals if steps]
+
+
+def link_best(run: RunFolder) -> None:
+    best = best_checkpoints(run)[-1:]
+    if best and run.best.resolve() == best[0].resolve():
+        return
+    if run.best.is_dir() and not run.best.is_symlink():  # a copy that followed links
+        run.set_aside([run.best])
+    run.best.unlink(missing_ok=True)
+    if best:
+        run.best.symlink_to(best[0].name)
 
 
 def before_and_after(run: RunFolder) -> str:
-    """The first and the last validation side by side, by language."""
-    steps, prefix = validation_scores(run), "validation/lenient"
-    first, last = min(steps), max(steps)
-    lines = [f"{'Held-out accuracy':18}{f'step {first}':>10}{f'step {last}':>10}"]
-    for key in (key for key in steps[last] if key.startswith(prefix) and key in steps[first]):
-        name = key.removeprefix(prefix).lstrip("/") or "all"
-        lines.append(f"{name:18}{steps[first][key]:10.1%}{steps[last][key]:10.1%}")
+    """The last validation beside the first that compares with it, by language."""
+    scores = validation_scores(run)
+    steps = _comparable_steps(run)[-1]
+    shown = sorted({steps[0], steps[-1]})
+    lines = [f"{'Held-out accuracy':18}" + "".join(f"{f'step {step}':>10}" for step in shown)]
+    for key in scores[steps[-1]]:
+        if key.startswith(RANKED_BY) and key in scores[steps[0]]:
+            name = key.removeprefix(RANKED_BY).lstrip("/") or "all"
+            lines.append(f"{name:18}" + "".join(f"{scores[step][key]:10.1%}" for step in shown))
     return "\n".join(lines)
+
+
+def _comparable_steps(run: RunFolder) -> list[list[int]]:
+    """The validated steps, grouped by how they were asked. The group of the last comes last."""
+    groups: defaultdict[tuple, list[int]] = defaultdict(list)
+    for folder in run.evaluations(run.validation.name):
+        groups[_way_of_asking(run, folder)].append(step_of(folder))
+    return sorted(groups.values(), key=max)
+
+
+def _way_of_asking(run: RunFolder, folder: Path) -> tuple:
+    if (folder / RECORD).exists():
+        record = read_json(folder / RECORD)
+        return (record["responses"], *(record["settings"][key] for key in DECODING))
+    # Format 2 kept no record of its own, and the run's history begins with the settings that it last had.
+    record = read_json(run.record)
+    used = record["history"][0]["settings"] if record.get("history") else record["settings"]
+    used = used | {"eval.max_new_tokens": used["rollout.max_new_tokens"]}
+    return (sum(1 for _ in read_json_lines(folder / RESPONSES)), *(used[key] for key in DECODING))

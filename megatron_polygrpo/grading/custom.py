@@ -1,7 +1,5 @@
-"""Users' own reward functions: loading them, telling them apart, and calling them."""
+"""Users' own reward functions: loading them and calling them."""
 
-import ast
-import hashlib
 import importlib
 import inspect
 import math
@@ -9,11 +7,10 @@ import numbers
 import runpy
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -63,14 +60,3 @@ def call_reward(name: str, function: CustomReward, problem: Problem, response: R
     if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
         raise RunError(f"The custom reward {name} returned {value!r:.80}{where}. It must return a finite number.")
     return float(value)
-
-
-def custom_fingerprint(entries: Sequence[str]) -> str:
-    """Of each function's name and its file's code. The file may move, and its comments and spacing may change."""
-    digest = hashlib.sha256()
-    for source, _, name in (entry.strip().rpartition(":") for entry in entries):
-        spec = None if source.endswith(".py") else find_spec(source)
-        path = Path(spec.origin if spec and spec.origin else source).expanduser()
-        code = ast.unparse(ast.parse(path.read_bytes())) if path.suffix == ".py" else source
-        digest.update(repr((name, code)).encode())
-    return digest.hexdigest()

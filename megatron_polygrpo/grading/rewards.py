@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 from megatron_polygrpo.base.errors import UserError, require
 from megatron_polygrpo.base.records import Completion, Problem, Prompt, Response
-from megatron_polygrpo.config.settings import PAPER_DETECTOR, RewardConfig
+from megatron_polygrpo.config.settings import RewardConfig
 from megatron_polygrpo.grading.custom import CustomReward, call_reward, load_reward
+from megatron_polygrpo.grading.custom_fingerprint import custom_fingerprint
 from megatron_polygrpo.grading.grader import grade, grade_rewards
 from megatron_polygrpo.grading.language_id import LanguageDetector
 
@@ -18,7 +19,8 @@ class RewardFunction:
 
     def __init__(self, config: RewardConfig, max_new_tokens: int | None = None) -> None:
         self._max_new_tokens = max_new_tokens
-        self._config, self.detector = config, _open_detector(config)
+        self._config = config
+        self.detector = _open_detector(config.detector)
         self._custom: dict[str, CustomReward] = {}
         for entry in config.custom:
             name, function = load_reward(entry)
@@ -55,6 +57,10 @@ class RewardFunction:
         response = Response(prompt, completion, text, result, grade_rewards(result, self._config))
         return self.detector.labelled(problem, response)
 
+    def fingerprint(self) -> str:
+        """Of the custom rewards' code."""
+        return custom_fingerprint(dict(zip(self._config.custom, self._custom.values(), strict=True)))
+
     def check_languages(self, asked: Iterable[str]) -> None:
         """A language that the detector does not know could never earn the language reward."""
         if unknown := ", ".join(language for language in asked if not self.detector.knows(language)):
@@ -63,12 +69,10 @@ class RewardFunction:
             log.warning("%s, so obedience there is unmeasured.", fact)
 
 
-def _open_detector(config: RewardConfig) -> LanguageDetector:
+def _open_detector(name: str | None) -> LanguageDetector:
     try:
-        return LanguageDetector(config.detector)
+        return LanguageDetector(name)
     except UserError as error:
-        if config.detector != PAPER_DETECTOR or config.language:
-            raise
-        # The recipes name it, and a model that only feeds the metrics is no reason to stop on an offline node.
-        log.warning("%s\nCLD2 labels the responses instead.", error)
-        return LanguageDetector()
+        raise UserError(
+            f"{error}\nTo label languages with CLD2, which needs no file, set reward.detector=null."
+        ) from None

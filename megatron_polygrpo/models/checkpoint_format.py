@@ -54,7 +54,7 @@ def write_boxes(path: Path, boxes: Iterable[tuple[Box, Tensor]]) -> list[Stored]
             start = file.tell()
             # torch.save writes all of a view's storage, so the same bytes get a storage of their own.
             alone = torch.from_numpy(tensor.view(-1).view(torch.uint8).numpy()).view(tensor.dtype).view(box.shape)
-            checksum = _hasher().submit(_checksum, alone)
+            checksum = _hasher().submit(tensor_checksum, alone)
             try:
                 torch.save(alone, file)
             except RuntimeError as error:  # torch hides the file's own error behind one about its position
@@ -82,7 +82,7 @@ def write_index(folder: Path, stored: Iterable[Stored], manifest: dict[str, Any]
     write_manifest(folder, manifest)
 
 
-def _checksum(tensor: Tensor) -> str:
+def tensor_checksum(tensor: Tensor) -> str:
     return xxh3_64_hexdigest(tensor.view(-1).view(torch.uint8).numpy().data)
 
 
@@ -176,5 +176,5 @@ class Checkpoint:
         except zipfile.BadZipFile, StopIteration, struct.error, ValueError, OverflowError, NotImplementedError:
             raise Damaged(message) from None
         if written := self.unchecked.pop(f"{where.relative_path}:{where.offset}", None):
-            self.checks.append((_hasher().submit(_checksum, values), written, message))
+            self.checks.append((_hasher().submit(tensor_checksum, values), written, message))
         return values.view(chunk.sizes)

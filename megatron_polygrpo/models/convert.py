@@ -16,12 +16,12 @@ from tqdm import tqdm
 from megatron_polygrpo.base.errors import require
 from megatron_polygrpo.base.files import lock, read_json, staged_folder, write_json
 from megatron_polygrpo.base.run_folder import STAMP
-from megatron_polygrpo.models.checkpoint_format import Checkpoint, write_boxes, write_index
+from megatron_polygrpo.models.checkpoint_format import Checkpoint, tensor_checksum, write_boxes, write_index
 from megatron_polygrpo.models.hf_folder import HfFolder, plan_shards, write_shard
 from megatron_polygrpo.models.locate import Model, read_side_files, write_side_files
 from megatron_polygrpo.models.lora import Merged
-from megatron_polygrpo.models.pieces import Box, layout, read_tensor
-from megatron_polygrpo.models.sources import fingerprint, open_weights
+from megatron_polygrpo.models.pieces import Box, layout
+from megatron_polygrpo.models.sources import fingerprint, hf_tensor, joined_checksum, open_weights
 from megatron_polygrpo.models.weight_map import weight_map
 
 
@@ -47,13 +47,14 @@ def to_hf(model: Model, out: Path, overwrite: bool = False) -> None:
     assert not isinstance(source, HfFolder)
     weights = {name: weight for weight in weight_map(model.arch) for name in weight.sources}
 
+    is_trained = "dtype" in source.manifest
+    checksums: dict[str, str] = {}
+
     def read(name: str) -> Tensor:
-        weight = weights[name]
-        first, *others = (piece for piece in layout(weight) if piece.hf.name == name)
-        stored = source.whole_chunk(first.megatron) if isinstance(source, Checkpoint) and not others else None
-        if stored is None:
-            return read_tensor(source, weight, name, source.dtype(weight))
-        return _paged_in(stored.to(source.dtype(weight)))
+        tensor = _paged_in(hf_tensor(source, weights[name], name))
+        if is_trained:
+            checksums[name] = tensor_checksum(tensor)
+        return tensor
 
     with _output(model, source, out, overwrite) as (folder, bar):
         listing = [(name, weight.sources[name], source.dtype(weight)) for name, weight in weights.items()]
@@ -62,13 +63,13 @@ def to_hf(model: Model, out: Path, overwrite: bool = False) -> None:
             bar.update(min(path.stat().st_size, bar.total - bar.n))
         source.verify()
         write_side_files(folder, read_side_files(model.folder))
-        if "dtype" in source.manifest:
-            _stamp(folder, model, source.manifest)
+        if is_trained:
+            _stamp(folder, model, source.manifest, joined_checksum(checksums))
 
 
-def _stamp(folder: Path, checkpoint: Model, manifest: dict[str, Any]) -> None:
+def _stamp(folder: Path, checkpoint: Model, manifest: dict[str, Any], checksum: str) -> None:
     """Says in a training checkpoint's export which weights it holds, and in which dtype."""
-    write_json(folder / STAMP, {"step": manifest["step"], "fingerprint": fingerprint(checkpoint)})
+    write_json(folder / STAMP, {"step": manifest["step"], "fingerprint": fingerprint(checkpoint), "checksum": checksum})
     config = read_json(folder / "config.json") | {"dtype": manifest["dtype"]}
     if "torch_dtype" in config:  # its name before Transformers 5
         config["torch_dtype"] = config["dtype"]

@@ -63,11 +63,15 @@ def newest_model(run: RunFolder) -> Path:
 def provenance(folder: Path) -> dict[str, Any]:
     """The `step` and `fingerprint` that a run's checkpoint or export records. Format 1 recorded only the step."""
     record = next((read_json(folder / name) for name in (MANIFEST, STAMP) if (folder / name).exists()), {})
-    return {key: record[key] for key in ("step", "fingerprint") if key in record}
+    # Format 2 merged BF16 adapters by another rounding, so its fingerprint is not that of the model that they give now.
+    is_outdated = "lora" in record and record.get("format") == 2 and record.get("dtype") == "bfloat16"
+    return {key: record[key] for key in (("step",) if is_outdated else ("step", "fingerprint")) if key in record}
 
 
 def same_weights(first: Path, second: Path) -> bool:
-    ours, theirs = provenance(first), provenance(second)
+    """By what they record. `exports.is_export_of` looks at the weights themselves."""
+    ours = provenance(first)
+    theirs = provenance(second)
     return bool(ours and theirs) and all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
 
 

@@ -1,32 +1,44 @@
 """A model's weights, in either form."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from xxhash import xxh3_64_hexdigest
 
-from megatron_polygrpo.base.errors import UserError
+from megatron_polygrpo.base.errors import UserError, require
 from megatron_polygrpo.base.hub import is_on_hub
 from megatron_polygrpo.base.run_folder import RunFolder
-from megatron_polygrpo.models.checkpoint_format import Checkpoint
+from megatron_polygrpo.models.checkpoint_format import Checkpoint, tensor_checksum
 from megatron_polygrpo.models.hf_folder import HfFolder
 from megatron_polygrpo.models.locate import Model, locate_model
 from megatron_polygrpo.models.lora import Merged
-from megatron_polygrpo.models.pieces import pieces
-from megatron_polygrpo.models.weight_map import weight_map
+from megatron_polygrpo.models.pieces import Box, layout, pieces, read_tensor
+from megatron_polygrpo.models.weight_map import Weight, weight_map
 
 SAMPLED_ROWS = 8
+READERS = 4  # one stream does not fill a shared file system's bandwidth
 
 
 def open_weights(model: Model, sampling: bool = False) -> HfFolder | Checkpoint | Merged:
-    """Checks names, shapes and file sizes, and reads no weights. `sampling` is as for a `Checkpoint`."""
+    """Checks names, shapes and file sizes, and a LoRA base's content. `sampling` is as for a `Checkpoint`."""
     if not model.is_checkpoint:
         return HfFolder(model.folder, model.arch)
     checkpoint = Checkpoint(model.folder, model.arch, sampling)
     if "lora" not in checkpoint.manifest:
         return checkpoint
-    return Merged(checkpoint, open_weights(_base_of(model, checkpoint.manifest["lora"]), sampling), model.arch)
+    lora = checkpoint.manifest["lora"]
+    base = _base_of(model, lora)
+    if not sampling and "base_checksum" in lora:
+        require(
+            weights_checksum(base) == lora["base_checksum"],
+            f"{model.folder} holds only adapters, and the weights in {base.folder} have changed since they were "
+            "trained on them. Put the original back.",
+        )
+    return Merged(checkpoint, open_weights(base, sampling), model.arch)
 
 
 def _base_of(model: Model, lora: dict[str, Any]) -> Model:
@@ -60,6 +72,32 @@ def fingerprint(model: Model, as_stored: bool = False) -> str:
                 values = values.to(source.dtype(weight)).float()
             digest.update(values.numpy().tobytes())
     return digest.hexdigest()
+
+
+def weights_checksum(model: Model) -> str:
+    """Of every value, so it reads the whole model. A checkpoint's is that of its export."""
+    source = open_weights(model)
+    weights = {name: weight for weight in weight_map(model.arch) for name in weight.sources}
+    with ThreadPoolExecutor(READERS if isinstance(source, HfFolder) else 1) as readers:
+        found = list(readers.map(lambda name: tensor_checksum(hf_tensor(source, weights[name], name)), weights))
+    source.verify()
+    return joined_checksum(dict(zip(weights, found, strict=True)))
+
+
+def joined_checksum(by_tensor: dict[str, str]) -> str:
+    return xxh3_64_hexdigest(repr(sorted(by_tensor.items())).encode())
+
+
+def hf_tensor(source: HfFolder | Checkpoint | Merged, weight: Weight, name: str) -> Tensor:
+    """Whole, in the model's dtype, and with no copy where it was stored so."""
+    if isinstance(source, HfFolder):
+        shape = weight.sources[name]
+        return source.read(Box(name, (0,) * len(shape), shape))
+    first, *others = (piece for piece in layout(weight) if piece.hf.name == name)
+    stored = source.whole_chunk(first.megatron) if isinstance(source, Checkpoint) and not others else None
+    if stored is None:
+        return read_tensor(source, weight, name, source.dtype(weight))
+    return stored.to(source.dtype(weight))
 
 
 def _numbers(model: Model) -> tuple[float, ...]:

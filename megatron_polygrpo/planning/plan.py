@@ -16,7 +16,7 @@ from megatron_polygrpo.planning import memory
 from megatron_polygrpo.planning.cards import CARDS, CPU, GIB, precision_problem
 from megatron_polygrpo.planning.memory import LearnerMemory, SamplerMemory
 from megatron_polygrpo.planning.placement import devices_needed, roles
-from megatron_polygrpo.planning.timing import Seconds, Work, step_seconds
+from megatron_polygrpo.planning.timing import Seconds, Work, assumed_work, expected_batches, step_seconds
 
 PROCESS_BYTES = {"cuda": 8 * GIB, "cpu": 2 * GIB}  # libraries, and on a GPU the compilers
 DISK_BYTES_PER_SECOND = 0.5e9  # from one node to a shared file system
@@ -38,6 +38,7 @@ class Plan:
     checkpoint: int
     disk: int
     seconds: Seconds
+    batches: float  # of questions sampled for a step, refills included
     steps: int | None
     lead_seconds: int  # from the signal to stop until the checkpoint is safe
     problems: list[str]
@@ -55,10 +56,13 @@ def for_cluster(config: Config) -> Config:
     return config
 
 
-def make_plan(config: Config, arch: Architecture, work: Work = Work(), problems: int | None = None) -> Plan:  # noqa: B008 (immutable)
+def make_plan(config: Config, arch: Architecture, work: Work | None = None, problems: int | None = None) -> Plan:
     """`config` comes from `for_cluster`. `problems` is how many it trains on, where that is known."""
     check_layout(config, arch)
-    cluster, on_gpu, devices = config.cluster, config.run.device == "cuda", devices_needed(config)
+    work = work or assumed_work(config.prompt, config.rollout.max_new_tokens)
+    cluster = config.cluster
+    on_gpu = config.run.device == "cuda"
+    devices = devices_needed(config)
     nodes = math.ceil(devices / cluster.gpus_per_node) if on_gpu else min(devices, cluster.nodes or 1)
     per_node = min(devices, cluster.gpus_per_node) if on_gpu else math.ceil(devices / nodes)
     first = roles(config, 0, nodes, per_node)
@@ -82,8 +86,9 @@ def make_plan(config: Config, arch: Architecture, work: Work = Work(), problems:
     # The next is written before an old one goes, and the best stays.
     kept = config.checkpoint.keep + 1 + bool(config.data.validation)
     kept = min(kept, math.ceil(steps / config.checkpoint.every)) if steps else kept
-    tokens = config.responses_per_step * sum(work[:2])
-    rollouts = (steps or 0) * tokens * ROLLOUT_BYTES_PER_TOKEN
+    batches = expected_batches(train.questions_per_step, config.method.max_refills, work)
+    tokens = batches * config.responses_per_step * (work.prompt_tokens + work.response_tokens)
+    rollouts = round((steps or 0) * tokens * ROLLOUT_BYTES_PER_TOKEN)
     plan = Plan(
         nodes=nodes,
         per_node=per_node,
@@ -94,6 +99,7 @@ def make_plan(config: Config, arch: Architecture, work: Work = Work(), problems:
         checkpoint=checkpoint,
         disk=kept * checkpoint + memory.itemsize(config) * count + rollouts,
         seconds=seconds,
+        batches=batches,
         steps=steps,
         # The update in hand ends, a periodic save may still be running, and then this one is written.
         lead_seconds=math.ceil(60 + 2 * (seconds.learn + seconds.publish + saved_here / DISK_BYTES_PER_SECOND)),

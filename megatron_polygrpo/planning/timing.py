@@ -1,10 +1,11 @@
 """An estimate of a step's time, from arithmetic, memory traffic and a few constants. docs/slurm.md gives its error."""
 
 import math
+from statistics import NormalDist
 from typing import NamedTuple
 
 from megatron_polygrpo.config.resolve import colocated, concurrency, replicas
-from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.config.settings import Config, PromptConfig
 from megatron_polygrpo.models.architecture import Architecture
 from megatron_polygrpo.planning.cards import Card
 from megatron_polygrpo.planning.memory import itemsize, kv_bytes_per_token, offloaded, parameters, worst_stage
@@ -27,6 +28,30 @@ class Work(NamedTuple):
     response_tokens: int = 330
     tied: float = 0.5
     shared: float = 0.8  # of the prompt tokens, those that another response's prompt begins with too
+    batches: float | None = None  # of questions sampled for a step, where a run has shown it
+
+
+def assumed_work(prompt: PromptConfig, max_new_tokens: int) -> Work:
+    """Where nothing was measured. A model that thinks is given a limit to suit it, and fills a good part of that."""
+    thinks = prompt.thinking or (prompt.thinking is None and prompt.style == "r1")
+    usual = Work().response_tokens
+    return Work(response_tokens=min(max(usual, max_new_tokens // 4) if thinks else usual, max_new_tokens))
+
+
+def expected_batches(questions: int, max_refills: int, work: Work) -> float:
+    """A step draws another batch while fewer than `questions` of its groups are mixed."""
+    if work.batches:
+        return min(work.batches, 1 + max_refills)
+    if work.tied in (0, 1):
+        return 1 + max_refills * work.tied
+    batches = 1.0
+    for drawn in range(1, max_refills + 1):
+        mean = drawn * questions * (1 - work.tied)
+        is_short = NormalDist(mean, math.sqrt(mean * work.tied)).cdf(questions - 0.5)
+        batches += is_short
+        if is_short < 1e-6:
+            break
+    return batches
 
 
 class Seconds(NamedTuple):
@@ -41,16 +66,20 @@ class Seconds(NamedTuple):
 
 def step_seconds(config: Config, arch: Architecture, card: Card, work: Work, kv_cache: int) -> Seconds:
     work = work._replace(response_tokens=min(work.response_tokens, config.rollout.max_new_tokens))
-    sample, learn = sample_seconds(config, arch, card, work, kv_cache), learn_seconds(config, arch, card, work)
+    batches = expected_batches(config.train.questions_per_step, config.method.max_refills, work)
+    sample = batches * sample_seconds(config, arch, card, work, kv_cache)
+    learn = learn_seconds(config, arch, card, work._replace(tied=max(0.0, 1 - batches * (1 - work.tied))))
     publish = PUBLISH_SECONDS + itemsize(config) * parameters(arch) / PUBLISH_BYTES_PER_SECOND
     apart = config.rollout.backend == "sglang" and not colocated(config)
-    if apart and config.rollout.max_staleness:
-        both = max(sample, learn)
-    elif apart and config.train.updates_per_step == 1:  # the learner starts when the first groups are in
+    if apart and config.rollout.max_staleness:  # only a step's first batch is sampled ahead
+        both = max(sample / batches, learn) + sample - sample / batches
+    elif apart and config.train.updates_per_step == 1 and not config.method.max_refills:
+        # The learner starts when the first groups are in.
         both = max(sample, learn) + min(sample, learn) / 2
     else:
         both = sample + learn
-    parts, learner = offloaded(config, arch, card.memory), worst_stage(config, arch)
+    parts = offloaded(config, arch, card.memory)
+    learner = worst_stage(config, arch)
     moved = learner.reference * ("reference" in parts) + 2 * learner.optimizer * ("optimizer" in parts)
     offload = moved / card.host_bandwidth
     return Seconds(sample, learn, publish, offload, both + publish + offload)
@@ -67,7 +96,8 @@ def forward_flops(arch: Architecture, work: Work) -> float:
 def learn_seconds(config: Config, arch: Architecture, card: Card, work: Work) -> float:
     train, parallel = config.train, config.parallel
     kept = 1 - work.tied * (1 - config.kl_share)
-    sequences, reference = config.responses_per_step * kept, config.kl_share / kept if train.thin_reference else 1
+    sequences = config.responses_per_step * kept
+    reference = config.kl_share / kept
     passes = (2 if train.lora_rank else 3) + bool(config.method.beta) * reference
     passes += train.recompute + (1 - 1 / train.updates_per_step)
     rate = card.flops * (FLOPS_SHARE if parallel.tp == 1 else FLOPS_SHARE_WITH_TP)

@@ -22,11 +22,14 @@ class Checkpoints:
     """Saves the run when it is due, and when it ends. The schedule and all randomness follow from step and seed."""
 
     def __init__(self, state: LearnerState, start: Start, ranks: Ranks) -> None:
-        self.state, self.ranks, self.config = state, ranks, state.learner.config
+        self.state = state
+        self.ranks = ranks
+        self.config = state.learner.config
         self.saver = Saver(
             RunFolder(self.config.run.dir), start.model.arch, start.side_files, self.config.checkpoint.keep
         )
-        train, name = self.config.train, self.config.model.path
+        train = self.config.train
+        name = self.config.model.path
         self.constants: dict[str, Any] = {"dtype": train.dtype}
         if train.lora_rank:
             base = {"base": name if start.model.revision else str(start.model.folder), "revision": start.model.revision}
@@ -35,10 +38,13 @@ class Checkpoints:
                 "alpha": train.lora_alpha,
                 **base,
                 "base_fingerprint": start.fingerprint,
+                "base_checksum": start.checksum,
             }
         self.steps = start.steps
         self.unsaved: dict[str, Any] | None = None  # the manifest of the last whole step, until that is saved
-        self.norm_at_start, self.last_saved, self.finite = state.norm(), 0, True
+        self.norm_at_start = state.norm()
+        self.last_saved = 0
+        self.finite = True
 
     def is_due(self, step: int) -> bool:
         return step % self.config.checkpoint.every == 0 or step == self.steps

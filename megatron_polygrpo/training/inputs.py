@@ -1,29 +1,39 @@
 """Loads and checks all that a run starts from, before any GPU is touched."""
 
 import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_polygrpo.base.errors import UserError, require
-from megatron_polygrpo.base.run_folder import RunFolder, step_of
-from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.base.errors import require
+from megatron_polygrpo.base.records import Problem
+from megatron_polygrpo.base.run_folder import RunFolder
+from megatron_polygrpo.config.settings import Config, DataConfig
+from megatron_polygrpo.data.problems import fingerprint as problems_fingerprint
 from megatron_polygrpo.data.problems import load_problems
 from megatron_polygrpo.data.prompt_source import PromptSource
 from megatron_polygrpo.data.prompter import Prompter
-from megatron_polygrpo.data.validation import split_problems, validation_fingerprint
+from megatron_polygrpo.data.validation import split_problems, validation_fingerprint, validation_share
 from megatron_polygrpo.evaluation.periodic import PeriodicEvaluation
-from megatron_polygrpo.evaluation.validation import Validation
-from megatron_polygrpo.grading.custom import custom_fingerprint
+from megatron_polygrpo.evaluation.validation import Validation, link_best, validated_questions
 from megatron_polygrpo.grading.rewards import RewardFunction
 from megatron_polygrpo.models.architecture import prompt_limit
-from megatron_polygrpo.models.locate import Model, read_side_files, same_weights
-from megatron_polygrpo.models.sources import fingerprint
-from megatron_polygrpo.training.resuming import healthy_checkpoints
-from megatron_polygrpo.training.run_record import begin, find_model
+from megatron_polygrpo.models.locate import Model, read_side_files
+from megatron_polygrpo.models.sources import fingerprint, weights_checksum
+from megatron_polygrpo.training.resuming import find_resume_point
+from megatron_polygrpo.training.run_record import (
+    allowed_changes,
+    find_model,
+    read_upgraded_record,
+    refuse_relabelling,
+    write_record,
+)
 
 log = logging.getLogger(__name__)
+
+WEIGHTS = "model.path's checksum"
 
 
 class Start(NamedTuple):
@@ -36,6 +46,7 @@ class Start(NamedTuple):
     steps: int
     finished: bool  # trained and exported
     fingerprint: str  # the original's
+    checksum: str  # of all its weights
 
 
 @dataclass
@@ -52,57 +63,88 @@ class Inputs:
 
 def prepare_inputs(config: Config) -> Inputs:
     """The caller has claimed the run's folder. Cheap checks come before long downloads."""
-    folder = Path(config.run.dir).absolute()
     find_model(config, weights=False)
     require(not config.run.wandb or bool(find_spec("wandb")), "run.wandb needs its client. Run: pip install wandb")
     reward_function = RewardFunction(config.reward, config.rollout.max_new_tokens)
-    problems, held_out = split_problems(load_problems(config.data, bool(config.reward.custom)), config.data)
+    problems = load_problems(config.data, bool(config.reward.custom))
     model = find_model(config, weights=True)
     require(
-        not model.folder.resolve().is_relative_to(folder.resolve()),
+        not model.folder.resolve().is_relative_to(Path(config.run.dir).resolve()),
         "model.path is inside run.dir, where the run would replace it. Set another run.dir.",
     )
     prompter = Prompter(model.folder, config.prompt, model.arch.vocab)
-    prompt_source = PromptSource(config, problems, prompter, prompt_limit(config, model.arch))
+    limit = prompt_limit(config, model.arch)
+    prompt_source, held_out = _split_as_begun(config, problems, prompter, limit)
     reward_function.check_languages(prompt_source.languages)
     _check_same_prompts_fit(config, prompt_source, model)
-    evaluation = PeriodicEvaluation(config, model, prompter, problems) if config.eval.every else None
-    validation = Validation(config, held_out, prompter, prompt_limit(config, model.arch)) if held_out else None
+    evaluation = PeriodicEvaluation(config, model, prompter, prompt_source.problems) if config.eval.every else None
+    validation = Validation(config, held_out, prompter, limit) if held_out else None
     fingerprints = {
         "model.path": fingerprint(model, as_stored=True),
         "model.path's tokenizer": prompter.fingerprint(),
-        "reward.custom": custom_fingerprint(config.reward.custom),
+        WEIGHTS: weights_checksum(model),
+        "reward.custom": reward_function.fingerprint(),
         "data.validation": validation_fingerprint(held_out, config.data),
         "data.train": prompt_source.fingerprint(),
+        "data.validation's share": problems_fingerprint(held_out),
     }
-    run, steps, checkpoints = RunFolder(folder), prompt_source.steps, healthy_checkpoints(config)
-    # With every checkpoint deleted, the export still says how far the run has come.
-    done = step_of(checkpoints[0]) if checkpoints else 0 if run.checkpoints() else run.exported_step()
-    require(done <= steps, f"train.steps={steps}, but the run in {folder} is at step {done}.")
-    require(
-        bool(checkpoints) or done in (0, steps),
-        f"The run in {folder} finished at step {done}, and has no checkpoint to go on from. To train further with a "
-        f"new optimizer, set model.path={run.export} and another run.dir.",
-    )
-    begin(config, model.revision, fingerprints)
+    start = _begin(config, model, prompt_source.steps, fingerprints)
     log.info("Training on %s problems.", f"{len(prompt_source.usable):,}")
     if validation:
-        repeated = len({problem.question for problem in held_out} & {problem.question for problem in problems})
-        log.info(
-            "Validating on %d%s.",
-            len(validation.problems),
-            f", of which {repeated} are trained on too" * bool(repeated),
-        )
-    finished = done == steps == run.exported_step() and (not checkpoints or _is_exported(run, checkpoints[0]))
-    start = Start(model, read_side_files(model.folder), checkpoints, done, steps, finished, fingerprints["model.path"])
+        log.info("Validating on %d.", len(validation.problems))
     return Inputs(start, prompt_source, prompter, reward_function, evaluation, validation)
 
 
-def _is_exported(run: RunFolder, checkpoint: Path) -> bool:
-    try:
-        return same_weights(run.export, checkpoint)
-    except UserError:  # a damaged checkpoint says nothing against the export
-        return True
+def _begin(config: Config, model: Model, steps: int, fingerprints: dict[str, str]) -> Start:
+    """Decides where the run goes on from, and records this command once nothing can refuse it."""
+    run = RunFolder(Path(config.run.dir).absolute())
+    record = read_upgraded_record(run, config.reward.custom, fingerprints["reward.custom"])
+    point = find_resume_point(run, steps, config.train.max_skipped_steps)
+    changes = allowed_changes(config, record, fingerprints)
+    if point.done == steps:
+        refuse_relabelling(config, record, steps, changes)
+    if changes:
+        record["changes"] = [*record.get("changes", []), *changes]
+    record |= {"revision": model.revision, "fingerprints": fingerprints}
+    write_record(config, record, finished_at=steps if point.finished else None)
+    link_best(run)
+    return Start(
+        model=model,
+        side_files=read_side_files(model.folder),
+        checkpoints=point.checkpoints,
+        done=point.done,
+        steps=steps,
+        finished=point.finished,
+        fingerprint=fingerprints["model.path"],
+        checksum=fingerprints[WEIGHTS],
+    )
+
+
+def _split_as_begun(
+    config: Config, problems: Sequence[Problem], prompter: Prompter, limit: int
+) -> tuple[PromptSource, Sequence[Problem]]:
+    """A run keeps the held-out problems that it began with, however a later release would split them."""
+    run = RunFolder(config.run.dir)
+    began_with = run.read_record().get("fingerprints", {}).get("data.train")
+    tried = []
+    for training, held_out in _splits(problems, config.data, validated_questions(run) if began_with else set()):
+        source = PromptSource(config, training, prompter, limit)
+        if not began_with or source.fingerprint() == began_with:
+            return source, held_out
+        tried.append((source, held_out))
+    return tried[0]
+
+
+def _splits(
+    problems: Sequence[Problem], data: DataConfig, validated: set[tuple[str, str | None]]
+) -> Iterator[tuple[Sequence[Problem], Sequence[Problem]]]:
+    is_share = validation_share(data) is not None
+    if is_share and (held := [problem for problem in problems if (problem.question, problem.language) in validated]):
+        yield [problem for problem in problems if (problem.question, problem.language) not in validated], held
+    training, held_out = split_problems(problems, data)
+    yield training, held_out
+    if not is_share and len(training) < len(problems):  # format 2 left nothing out for a validation file
+        yield problems, held_out
 
 
 def _check_same_prompts_fit(config: Config, source: PromptSource, model: Model) -> None:

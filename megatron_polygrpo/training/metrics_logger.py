@@ -15,8 +15,9 @@ from megatron_polygrpo.base.errors import RunError
 from megatron_polygrpo.base.files import read_json_lines, write_bytes
 from megatron_polygrpo.base.records import Group
 from megatron_polygrpo.base.run_folder import RunFolder
-from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.config.settings import Config, storable_settings
 from megatron_polygrpo.grading.language_id import disobedience
+from megatron_polygrpo.training.history import note_settings
 from megatron_polygrpo.training.metrics import rollout_metrics
 from megatron_polygrpo.training.resuming import AFTER_DIVERGING, roll_back
 from megatron_polygrpo.training.sinks import Sinks
@@ -32,7 +33,9 @@ class MetricsLogger:
 
     def __init__(self, config: Config, done: int, steps: int) -> None:
         """Sets aside whatever was recorded after step `done`, since those steps are about to be trained again."""
-        self.config, self.run = config, RunFolder(config.run.dir)
+        self.config = config
+        self.run = RunFolder(config.run.dir)
+        self.first_step = done + 1
         self.path = self.run.metrics
         roll_back(self.run, done)
         self.last: dict[str, Any] = {}
@@ -41,10 +44,12 @@ class MetricsLogger:
         self.warned_of_disobedience = False
         for metrics in read_json_lines(self.path):
             self._count(metrics)
-        self.sinks = Sinks(config, done)
+        self.sinks = Sinks(self.run, storable_settings(config), done)
         self.bar = tqdm(total=steps, initial=done, unit="step", dynamic_ncols=True, disable=None, mininterval=0)
 
     def log(self, step: int, groups: Sequence[Group], learned: dict[str, float]) -> None:
+        if step == self.first_step:
+            note_settings(self.run, storable_settings(self.config), step)
         groups = sorted(groups, key=lambda group: group.index)
         metrics = {"step": step} | rollout_metrics(groups) | learned
         busy = metrics["seconds/step"] - metrics.get("seconds/evaluate", 0)
@@ -72,7 +77,10 @@ class MetricsLogger:
             write_bytes(self.path, b"".join([*earlier, orjson.dumps(self.last, option=LINE)]))
         self.sinks.plot(step, metrics)
         if "validation/lenient" in metrics:
-            scores = f"{metrics['validation/lenient']:.1%} right, {metrics['validation/strict']:.1%} in the format"
+            scores = (
+                f"{metrics['validation/lenient']:.1%} right (lenient accuracy), "
+                f"{metrics['validation/strict']:.1%} right and marked as the prompt asks (strict accuracy)"
+            )
             self.bar.write(f"validation at step {step}: {scores}", file=sys.stderr)
 
     def check_progress(self, last_step: bool) -> None:

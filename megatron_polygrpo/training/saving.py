@@ -14,16 +14,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_polygrpo.base.errors import RunError, UserError
-from megatron_polygrpo.base.files import partial_path, remove_folder, sync
+from megatron_polygrpo.base.files import partial_path, remove_folder, sync, sync_tree
 from megatron_polygrpo.base.run_folder import RunFolder, step_name, step_of
 from megatron_polygrpo.distributed.ranks import Ranks
-from megatron_polygrpo.evaluation.validation import best_step
+from megatron_polygrpo.evaluation.validation import best_checkpoints, link_best
 from megatron_polygrpo.models.architecture import Architecture
 from megatron_polygrpo.models.checkpoint_format import write_boxes, write_index
 from megatron_polygrpo.models.locate import Model, write_side_files
 from megatron_polygrpo.models.manifest import write_manifest
 from megatron_polygrpo.models.pieces import Box, Piece
 from megatron_polygrpo.models.sources import fingerprint
+from megatron_polygrpo.training.export import retire_export
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,10 @@ class Saver:
     """Each rank writes its own share, and rank 0 names the checkpoint once all have."""
 
     def __init__(self, run: RunFolder, arch: Architecture, side_files: dict[Path, bytes], keep: int) -> None:
-        self.run, self.arch, self.side_files, self.keep = run, arch, side_files, keep
+        self.run = run
+        self.arch = arch
+        self.side_files = side_files
+        self.keep = keep
         self.ranks = Ranks()  # a group of its own, since it works beside the training's collectives
         self.writer = ThreadPoolExecutor(1, "checkpoint")
         self.pending: Future[None] | None = None
@@ -48,21 +52,14 @@ class Saver:
         def remove_old() -> None:
             checkpoints = self.run.checkpoints()
             healthy = [path for path in checkpoints if step_of(path) <= healthy_until]
-            best = self._link_best()
+            link_best(self.run)
+            best = best_checkpoints(self.run)
             for old in checkpoints[: -self.keep]:
-                if old in healthy[:-1] and old != best:
+                if old in healthy[:-1] and old not in best:
                     remove_folder(old)
 
         if self.ranks.is_driver:
             self.writer.submit(remove_old).add_done_callback(_warn_of_failure)
-
-    def _link_best(self) -> Path | None:
-        best = self.run.checkpoint_root / step_name(best_step(self.run) or 0)
-        if self.run.best.resolve() != best.resolve():
-            self.run.best.unlink(missing_ok=True)
-            if best.exists():
-                self.run.best.symlink_to(best.name)
-        return best
 
     def close(self) -> None:
         self.writer.shutdown()
@@ -92,10 +89,10 @@ class Saver:
             write_index(staged, (box for share in shares for box in share), manifest)
             with suppress(UserError):  # a LoRA run's base may have been moved, which must not cost it a checkpoint
                 write_manifest(staged, manifest | {"fingerprint": fingerprint(Model(staged, self.arch))})
-            for path in (*staged.rglob("*"), staged):
-                sync(path)
+            sync_tree(staged)
             staged.rename(target)
             sync(target.parent)
+            retire_export(self.run, manifest["step"])
 
         def give_up(error: OSError) -> None:
             shutil.rmtree(staged, ignore_errors=True)

@@ -51,7 +51,6 @@ def test_tied_groups_and_the_reference_pass_are_thinned_by_one_draw():
     (tied, _, _), (untied, kl_scale, _) = weights([0, 0]), weights([1, -1])
     assert (tied == kl_scale).all() and sorted(tied[0]) == [0] * 7 + [8] and (untied == 1).all()
     assert (weights([0, 0], "train.tied_keep=1") == 1).all() and (weights([1, -1], "train.tied_keep=1") == 1).all()
-    assert (weights([1, -1], "train.thin_reference=false") == 1).all()
     assert sorted(weights([0, 0], "method.beta=0.004")[0, 0]) == [0] * 4 + [2] * 4
     assert (weights([0, 0], "method.beta=0.04") == 1).all() and (weights([1, -1], "method.beta=0.04") == 1).all()
     assert (weights([0, 0], "method.beta=0.04", "train.tied_keep=0.125")[0] == tied).all()

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from megatron_polygrpo.base.errors import UserError
 from megatron_polygrpo.config.reading import apply_overrides, as_overrides, dump_config, load_config, recipe_names
-from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.config.settings import Config, setting_values
 from tests import tiny
 
 
@@ -35,6 +36,11 @@ from tests import tiny
         ("prompt.template={question}", "no {instruction} slot"),
         ("prompt.examples=[{question: a}]", "needs a question and a response"),
         ("rollout.server_args=[--api-key=abc]", "must hold no key"),
+        ("method.language_floor=0.5", "no effect without method.adaptive"),
+        ("train.tied_keep=0.5", "no effect with method.beta=0"),
+        ("rollout.replicas=2", "no effect with rollout.backend=embedded"),
+        ("cluster.mounts=/data", "no effect with cluster.container"),
+        ("train.thin_reference=false", "no longer a setting. train.tied_keep=1"),
         ("nonesuch", "is not a file, a recipe or a key=value"),
     ],
 )
@@ -76,6 +82,11 @@ def test_later_configs_and_overrides_win(tmp_path):
     assert (config.data.train, config.method.languages, config.run.dir) == (["a.jsonl"], ["no", "de"], "runs/mine")
 
 
+def tenfold(repeat):
+    texts = {f"k{n}": repeat(f"${{prompt.instruction.k{n + 1}}}") for n in range(9)}
+    return json.dumps({"prompt": {"instruction": texts | {"k9": "x"}}})
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -86,8 +97,13 @@ def test_later_configs_and_overrides_win(tmp_path):
         ("run: {dir: '${oc.env:NO_SUCH_VARIABLE}'}\n", "NO_SUCH_VARIABLE"),
         ("a: " + "[" * 5000 + "]" * 5000, "bad.yaml"),
         ("#" * 2**21, "over 1 MiB"),
+        ("train: {steps: 3, epochs: 2}", "sets both train.steps and train.epochs"),
+        ("run: {dir: '${run.wandb}', wandb: '${.dir}'}", "refers to itself"),
+        (tenfold(lambda name: name * 10), "expand to over"),
+        (tenfold(lambda name: [name] * 10), "expand to over"),
+        (tenfold(lambda name: name * 1000), "over 200 interpolations"),
     ],
-    ids=range(7),
+    ids=range(12),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(text)
@@ -102,7 +118,7 @@ def test_typed_text_stays_as_typed_through_a_saved_config_and_a_job(tmp_path_fac
     assert config.prompt.system == text
     config.prompt.examples = [{"question": text, "response": "007"}]
     path = tmp_path_factory.getbasetemp() / "saved.yaml"
-    path.write_text(dump_config(config))
+    path.write_text(dump_config(setting_values(config)))
     assert apply_overrides(Config(), [str(path)]) == config == apply_overrides(Config(), as_overrides(config))
 
 
@@ -139,3 +155,63 @@ def test_settings_for_a_files_own_data_need_that_data(tmp_path, text):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(UserError, match="must hold sections, and the file must set data.train"):
         load_config("quickstart", [str(tmp_path / "mine.yaml")])
+
+
+def test_files_that_each_extend_another_ten_times_are_refused(tmp_path):
+    for n in range(10):
+        (tmp_path / f"{n}.yaml").write_text(json.dumps({"extends": [f"{n + 1}.yaml"] * 10 * (n < 9)}))
+    with pytest.raises(UserError, match="0.yaml extends over 100 files"):
+        load_config("quickstart", [str(tmp_path / "0.yaml")])
+
+
+def test_interpolations_may_chain_in_any_order(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "model: {path: '${run.wandb}/m'}\nrun: {wandb: 'p${.seed}', seed: '${train.steps}'}\n"
+        "eval: {languages: ['${method.languages[0]}']}\nmethod: {languages: ['${oc.select:cluster.account}']}\n"
+        "cluster: {account: '${oc.env:NO_SUCH_VARIABLE,de}'}\nprompt: {system: '\\${x} ${run.seed}'}\n"
+    )
+    config = apply_overrides(Config(), [str(tmp_path / "c.yaml"), "train.steps=7"])
+    assert (config.model.path, config.run.seed, config.eval.languages) == ("p7/m", 7, ["de"])
+    assert config.prompt.system == "${x} 7"
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (["quickstart", "data.train=x", "train.epochs=3"], (None, 3)),
+        (["quickstart", "train.epochs=1"], (None, 1)),
+        (["qwen2.5-7b", "train.steps=9"], (9, 1)),
+        (["qwen2.5-7b", "train.steps=9", "train.steps=null"], (None, 5)),
+    ],
+)
+def test_of_steps_and_epochs_the_later_wins(given, expected):
+    config = load_config(given[0], given[1:])
+    assert (config.train.steps, config.train.epochs) == expected
+    assert load_config("defaults", as_overrides(config)) == config
+
+
+def test_a_later_switch_overrules_a_setting_also_in_a_job():
+    config = load_config("quickstart", ["method.languages=[de,fr]", "variants/all-free"])
+    assert load_config("defaults", as_overrides(config)) == config
+    with pytest.raises(UserError, match="method.languages has no effect with method.constrained=0"):
+        load_config("quickstart", ["variants/all-free", "method.languages=[de,fr]"])
+
+
+@pytest.mark.parametrize("written", ["${oc.env:T}", '"${oc.env:T}"', "'${oc.env:T}'", "${oc.env:T,other}"])
+def test_a_variable_in_a_jobs_setup_is_left_for_its_shell(tmp_path, monkeypatch, written):
+    secret = "hf_ab $(c)'d"
+    monkeypatch.setenv("T", secret)
+    (tmp_path / "c.yaml").write_text(json.dumps({"cluster": {"setup": [f"export HF_TOKEN={written}"]}}))
+    config = apply_overrides(load_config("quickstart", [str(tmp_path / "c.yaml")]), [])
+    assert "hf_ab" not in repr(config)
+    script = f"{config.cluster.setup[0]}; printenv HF_TOKEN"
+    assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout == f"{secret}\n"
+
+
+def test_a_config_that_an_earlier_release_stored_keeps_its_meaning(tmp_path):
+    (tmp_path / "old.yaml").write_text(
+        "data: {version: 1}\nprompt: {version: 1}\nmethod: {languages: [pt-BR, question]}\n"
+        "train: {steps: 9, epochs: 5, thin_reference: false, tied_keep: 0.125}\n"
+    )
+    config = apply_overrides(Config(), [str(tmp_path / "old.yaml")])
+    assert (config.method.languages, config.train.steps, config.train.tied_keep) == (["pt", "question"], 9, 1)

@@ -1,6 +1,5 @@
 """What the model is shown, from the settings to the token ids."""
 
-import json
 import os
 
 import numpy as np
@@ -11,7 +10,6 @@ from megatron_polygrpo.base.errors import UserError
 from megatron_polygrpo.base.languages import BENCHMARK_LANGUAGES
 from megatron_polygrpo.base.records import Problem
 from megatron_polygrpo.config.reading import as_overrides, load_config
-from megatron_polygrpo.config.settings import FIRST_TEMPLATE, PAPER_DETECTOR
 from megatron_polygrpo.data.prompter import Prompter
 from megatron_polygrpo.grading.language_id import LanguageDetector
 from megatron_polygrpo.models.random_model import CHAT, write_byte_tokenizer
@@ -55,8 +53,10 @@ def test_the_shipped_texts_are_in_their_languages():
 
 
 def test_an_instruction_for_each_language(prompter):
-    german, yoruba = ask(prompter("variants/native-instruction"), "de", "yo")
-    assert "auf Deutsch" in german.text and "in Yoruba" in yoruba.text
+    assert "auf Deutsch" in ask(prompter("variants/native-instruction"), "de")[0].text
+    with pytest.raises(UserError, match="prompt.instruction has no text for yo"):
+        ask(prompter("variants/native-instruction"), "de", "yo")
+    assert "In Yoruba" in ask(prompter("prompt.instruction={de: ' Deutsch!', default: ' In {language}'}"), "yo")[0].text
     mine = prompter("prompt.instruction={German: ' Deutsch!', no: ' Norsk!'}")
     assert "Deutsch!" in ask(mine, "de")[0].text and "Norsk!" in ask(mine, "no")[0].text
     with pytest.raises(UserError, match="prompt.instruction has no text for fr"):
@@ -134,17 +134,19 @@ def test_a_tokenizer_that_drops_spaces_is_refused(prompter, tmp_path):
 def test_the_recipes_limit_is_for_their_own_data():
     assert load_config("qwen2.5-7b").data.limit == 18140 and load_config("qwen2.5-7b", NAMED).data.limit is None
     assert load_config("qwen2.5-7b", [*NAMED, "data.limit=5"]).data.limit == 5
-    assert load_config("qwen2.5-7b").reward.detector == PAPER_DETECTOR
+    assert load_config("qwen2.5-7b").reward.detector == "facebook/fasttext-language-identification"
 
 
-def test_a_run_of_the_first_release_keeps_its_prompt_limit_and_detector(tmp_path):
-    instruction = " Write your whole response in {language}."
-    began_with = {"prompt.template": FIRST_TEMPLATE, "prompt.instruction": instruction}
-    began_with |= {"data.limit": 18140, "reward.detector": None}
-    (tmp_path / "run.json").write_text(json.dumps({"format": 1, "settings": began_with}))
-    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
-    config = load_config("qwen2.5-7b", [*NAMED, f"run.dir={tmp_path}"])
-    assert (config.data.limit, config.data.version, config.reward.detector) == (18140, 1, None)
-    write_byte_tokenizer(tmp_path)
-    (prompt,) = ask(Prompter(tmp_path, config.prompt, tiny.VOCAB), "pt-BR")
-    assert "answer. Write your whole response in Portuguese.\n\nHow many?" in prompt.text
+# As Qwen3's and DeepSeek-R1's do.
+DROPS_THINKING = (
+    "{% for m in messages %}{{ m.role }}: "
+    "{{ m.content.split('</think>')[-1] if m.role == 'assistant' else m.content }}\n{% endfor %}"
+)
+
+
+def test_a_worked_example_keeps_its_thinking(prompter):
+    example = "prompt.examples=[{question: One, response: '<think>Count.</think> 1'}]"
+    (prompt,) = ask(prompter("prompt.style=r1", example, chat=DROPS_THINKING), None)
+    assert "assistant: <think>Count.</think> 1\n" in prompt.text and "\0" not in prompt.text
+    with pytest.raises(UserError, match="drops or rewrites a turn of prompt.system or prompt.examples"):
+        ask(prompter(example, chat="{{ messages[-1].content }}"), None)

@@ -6,7 +6,7 @@ import pytest
 
 from megatron_polygrpo.base.errors import RunError, UserError
 from megatron_polygrpo.base.records import Completion, Group, Problem, Prompt
-from megatron_polygrpo.config.settings import PAPER_DETECTOR, RewardConfig
+from megatron_polygrpo.config.settings import RewardConfig
 from megatron_polygrpo.grading.rewards import RewardFunction
 from megatron_polygrpo.training.language_metrics import language_metrics
 from tests.detector import ENGLISH, GERMAN, LID_176
@@ -55,11 +55,10 @@ def test_a_language_that_the_detector_does_not_know_is_unmeasured(caplog):
     assert "written_in/as_asked/ee" not in metrics
 
 
-def test_the_recipes_detector_is_not_needed_offline(monkeypatch, caplog):
+def test_a_detector_that_cannot_be_fetched_is_not_replaced_by_another(monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *name: 1 / 0)
-    assert respond(RewardFunction(RewardConfig(detector=PAPER_DETECTOR))).as_asked and "CLD2 labels" in caplog.text
-    with pytest.raises(UserError, match="could not be fetched"):
-        RewardFunction(RewardConfig(detector=PAPER_DETECTOR, language=1))
+    with pytest.raises(UserError, match="(?s)could not be fetched.*reward.detector=null"):
+        RewardFunction(RewardConfig(detector="facebook/fasttext-language-identification"))
 
 
 def test_a_prefix_is_graded_but_is_no_obedience():

@@ -150,7 +150,7 @@ def plant_code(folder):
         (lambda folder: os.truncate(folder / "__0_0.distcp", 1000), "__0_0.distcp is truncated"),
         (lambda folder: os.truncate(folder / ".metadata", 100), ".metadata is missing or damaged"),
         (plant_code, "names builtins.print"),
-        (lambda folder: (folder / "polygrpo.json").write_text('{"format": 3}'), "has format 3"),
+        (lambda folder: (folder / "polygrpo.json").write_text('{"format": 9}'), "has format 9"),
     ],
     ids=range(5),
 )

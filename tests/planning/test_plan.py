@@ -184,3 +184,29 @@ def test_local_problems_are_counted_and_only_checkpoints_that_will_exist(capsys,
     short, long = plan_json(capsys, *mine), plan_json(capsys, *mine, "checkpoint.every=1")
     assert (short["training_problems"], short["steps"]) == (13, 15)
     assert long["disk_gib"] - short["disk_gib"] == pytest.approx(2 * short["checkpoint_gib"], abs=0.1)
+
+
+def test_refills_are_counted(capsys):
+    plain = plan_json(capsys, "qwen2.5-7b", "variants/dapo", "method.max_refills=0", "--tied=0.7")
+    refilled = plan_json(capsys, "qwen2.5-7b", "variants/dapo", "--tied=0.7")
+    assert refilled["batches_per_step"] == pytest.approx(4, abs=0.1)  # three give 230 of the 256 mixed groups
+    assert refilled["seconds"]["sample"] == pytest.approx(4 * plain["seconds"]["sample"], rel=0.05)
+    assert refilled["seconds"]["learn"] > 2 * plain["seconds"]["learn"]
+    assert plan_json(capsys, "qwen2.5-7b", "variants/dapo", "--tied=1")["batches_per_step"] == 10
+
+
+def test_lengths_are_taken_from_a_run_or_given_as_a_range(capsys, tmp_path):
+    assumed = plan_json(capsys, "qwen3-4b")
+    given = plan_json(capsys, "qwen3-4b", "--response-tokens=9000")
+    least, most = assumed["range"]["gpu_hours"]
+    assert 5 * least < assumed["gpu_hours"] < given["gpu_hours"] < most and "range" not in given
+    main(["plan", "qwen3-4b"])
+    assert f"{least:g} to {most:g} GPU-hours" in capsys.readouterr().out
+
+    settings = {"model.path": "Qwen/Qwen3-4B", "rollout.max_new_tokens": 16384}
+    step = {"prompt_length": 160, "response_length": 9000, "tied": 0.5, "truncated": 0.2}
+    (tmp_path / "run.json").write_text(json.dumps({"format": 2, "settings": settings}))
+    (tmp_path / "metrics.jsonl").write_text(json.dumps(step) + "\n")
+    for naming in (f"--like={tmp_path}", f"run.dir={tmp_path}"):
+        assert plan_json(capsys, "qwen3-4b", naming)["gpu_hours"] == given["gpu_hours"]
+    assert "range" in plan_json(capsys, "qwen3-4b", f"run.dir={tmp_path}", "rollout.max_new_tokens=20000")

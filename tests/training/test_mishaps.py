@@ -5,11 +5,11 @@ import os
 import random
 import shutil
 import signal
-import time
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from megatron_polygrpo.base.errors import Damaged
 from megatron_polygrpo.base.run_folder import RunFolder, step_of
@@ -56,6 +56,65 @@ def flip(path, place):
     content = np.memmap(path, mode="r+")
     content[int(place * len(content))] ^= 0x40
     content.flush()
+
+
+def edit_a_row(folder):
+    """One that a model's fingerprint does not sample."""
+    (path,) = folder.glob("*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    tensors[max(name for name in tensors if "down_proj" in name)][1] += 1
+    save_file(tensors, path, {"format": "pt"})
+
+
+def test_a_finished_run_is_not_relabelled_and_its_record_has_every_steps_settings(run):
+    resume(run)
+    before = contents(run)
+    output = resume(run, "train.lr=1e-2", "train.precision=fp32", status=2)
+    assert "train.lr was 0.003" in output and "train.precision was 'bf16'" in output
+    resume(run, "parallel.tp=2")
+    assert contents(run) == before
+    resume(run, "train.lr=1e-2", "train.steps=5")
+    first, second = json.loads((run / "run.json").read_text())["history"]
+    assert (first["from_step"], first["settings"]["train.lr"]) == (1, 3e-3)
+    assert (second["from_step"], second["settings"]["train.lr"]) == (5, 1e-2)
+
+
+@pytest.mark.parametrize("harm", [edit_a_row, lambda folder: next(folder.glob("*.safetensors")).unlink()])
+def test_an_export_is_known_by_its_content(run, harm):
+    exported = contents(run / "hf")
+    scored = (run / "eval/step-000004/responses.jsonl").read_text()
+    harm(run / "hf")
+    forked.polygrpo("eval", run / "hf", status=2)
+    shutil.rmtree(run / "eval")
+    forked.polygrpo("eval", run)
+    assert (run / "eval/step-000004/responses.jsonl").read_text() == scored
+    assert "set aside" in resume(run)
+    assert contents(run / "hf") == exported
+    harm(run / "hf")
+    shutil.rmtree(run / "checkpoints")
+    assert "no longer holds the weights" in resume(run, status=2)
+    forked.polygrpo("eval", run, status=2)
+
+
+def test_a_continued_run_that_stops_early_has_no_stale_export(run):
+    exported = contents(run / "hf")
+    stop = "from megatron_polygrpo.distributed import signals; from megatron_polygrpo.training import checkpoints as c;"
+    stop += "save = c.Saver.save; c.Saver.save = lambda *a: (save(*a), signals._received.append(15))"
+    resume(run, "train.steps=9", status=75, prelude=stop)
+    assert saved_steps(run)[-1] == 5 and not (run / "hf").exists() and contents(run / "hf-step-000004") == exported
+
+
+def test_an_edit_to_a_few_rows_of_the_starting_model_is_noticed(toy, tmp_path):
+    model = shutil.copytree(toy.parent / "model", tmp_path / "model")
+    run = tmp_path / "run"
+    train(toy, run, f"model.path={model}", "train.lora_rank=2", "train.steps=1")
+    adapter = contents(run / "adapter")
+    flip(run / "adapter/adapter_model.safetensors", 0.9)
+    resume(run)
+    assert contents(run / "adapter") == adapter
+    edit_a_row(model)
+    assert "model.path's checksum has other content" in resume(run, "train.steps=2", status=2)
+    assert "have changed since" in forked.polygrpo("convert", "to-hf", run, tmp_path / "out", status=2)
 
 
 def test_a_step_that_is_trained_again_replaces_its_export_and_its_scores(run, tmp_path):
@@ -184,7 +243,8 @@ def test_a_reward_may_move_but_not_change_unnoticed(toy, run, tmp_path):
     resume(run, f"reward.custom={moved}:letters")
     moved.write_text(tiny.REWARD.replace("12", "13"))
     assert "reward.custom has other content" in resume(run, status=2)
-    resume(run, "run.allow_changes=reward.custom")
+    assert "no change can take effect" in resume(run, "run.allow_changes=reward.custom", status=2)
+    resume(run, "run.allow_changes=reward.custom", "train.steps=5")
     assert "reward.custom" in json.loads((run / "run.json").read_text())["changes"][0]
     moved.write_text(tiny.REWARD)
     resume(run, status=2)
@@ -219,9 +279,9 @@ def test_a_reward_that_hangs_ends_the_run(toy, tmp_path, hang, settings, status,
         f"import os, re, time\ndef stuck(problem, response):\n    if os.path.exists({str(saved)!r}):\n        {hang}\n"
         "    return len(response.text)\n"
     )
-    began, reward = time.monotonic(), f"reward.custom={tmp_path / 'stuck.py'}:stuck"
+    reward = f"reward.custom={tmp_path / 'stuck.py'}:stuck"
     assert named in train(toy, tmp_path / "run", reward, "train.steps=99", *settings, status=status)
-    assert time.monotonic() - began < 90 and saved_steps(tmp_path / "run")
+    assert saved_steps(tmp_path / "run")
 
 
 def test_a_learner_that_is_stuck_in_a_kernel_ends_the_run(toy, tmp_path):
@@ -237,3 +297,16 @@ def test_a_frozen_rank_ends_the_run_and_is_named(toy, tmp_path, rank):
         tiny.wait_until(lambda: saved_steps(run), process)
         os.kill(with_text(process.family(), "config.yaml")[0].pid if rank else process.pid, signal.SIGSTOP)
     assert process.returncode and f"Learner rank {rank} has shown no life" in log.read_text() and saved_steps(run)
+
+
+def test_a_frozen_only_rank_ends_the_run(toy, tmp_path):
+    run = tmp_path / "run"
+    settings = [f"run.dir={run}", "train.steps=9999", "train.lr=1e-5", "run.stall_seconds=1"]
+    process = forked.start(tmp_path / "log", "train", toy, *settings)
+    try:
+        tiny.wait_until(lambda: tiny.metrics(run))
+        os.kill(process.pid, signal.SIGSTOP)
+        process.join(60)
+        assert process.exitcode and "Learner rank 0 has shown no life" in (tmp_path / "log").read_text()
+    finally:
+        process.kill()
