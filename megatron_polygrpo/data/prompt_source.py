@@ -29,7 +29,9 @@ class PromptSource:
     """Hands out batches of questions. All that a later batch depends on, beside the seed, is in `state_dict`."""
 
     def __init__(self, config: Config, problems: Sequence[Problem], prompter: Prompter, prompt_limit: int) -> None:
-        self.config, self.problems, self.prompter = config, problems, prompter
+        self.config = config
+        self.problems = problems
+        self.prompter = prompter
         self.languages = self._languages()
         self.bandit = LanguageBandit(self.languages, config.method.language_floor) if config.method.adaptive else None
         self.usable = self._usable(prompt_limit)
@@ -63,10 +65,11 @@ class PromptSource:
 
     def questions(self, batch: int) -> list[Question]:
         """Batches count from 1. The problems that do not fill an epoch's last batch sit that epoch out."""
-        seed, count = self.config.run.seed, self.config.train.questions_per_step
-        epoch, place = divmod(batch - 1, self.steps_per_epoch)
-        questions, shares = [], self.bandit.shares() if self.bandit else None
-        for index in self.usable[_order(len(self.usable), seed, epoch)[place * count : (place + 1) * count]].tolist():
+        seed = self.config.run.seed
+        shares = self.bandit.shares() if self.bandit else None
+        epoch, indices = self._batch(batch)
+        questions = []
+        for index in indices:
             problem = self.problems[index]
             languages = draw_languages(
                 self.config.method, problem, derive_seed("languages", seed, epoch, index), shares
@@ -75,10 +78,22 @@ class PromptSource:
             questions.append(Question(problem, self.prompter.prompts(problem.question, languages, seeds)))
         return questions
 
+    def problem_at(self, batch: int, place: int) -> Problem:
+        """That of `questions(batch)[place]`."""
+        _, indices = self._batch(batch)
+        return self.problems[indices[place]]
+
     def fingerprint(self, prompt_limit: int | None = None) -> str:
         """Of the problems and which of them are used, or would be under another limit."""
         usable = self.usable if prompt_limit is None else self._usable(prompt_limit)
         return hashlib.sha256(fingerprint(self.problems).encode() + usable.tobytes()).hexdigest()
+
+    def _batch(self, batch: int) -> tuple[int, list[int]]:
+        """Its epoch, and the indices of its problems."""
+        count = self.config.train.questions_per_step
+        epoch, place = divmod(batch - 1, self.steps_per_epoch)
+        order = _order(len(self.usable), self.config.run.seed, epoch)
+        return epoch, self.usable[order[place * count : (place + 1) * count]].tolist()
 
     def _usable(self, prompt_limit: int) -> np.ndarray:
         return np.array(self.prompter.usable(self.problems, [None, *self.languages], prompt_limit), np.int64)

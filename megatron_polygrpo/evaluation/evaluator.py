@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import batched, groupby
 from pathlib import Path
@@ -22,6 +22,7 @@ from megatron_polygrpo.config.settings import Config, Fixed, fixed_settings
 from megatron_polygrpo.data.problems import fingerprint
 from megatron_polygrpo.data.prompter import Prompter
 from megatron_polygrpo.distributed.signals import check_stop
+from megatron_polygrpo.distributed.waiting import wait_for_any
 from megatron_polygrpo.evaluation.benchmarks import Item
 from megatron_polygrpo.evaluation.folder import RECORD, RESPONSES, Row, refuse_changes
 from megatron_polygrpo.evaluation.strictness import is_leniently_right, is_strictly_right
@@ -156,7 +157,7 @@ class Evaluator:
         def arrivals(until: int) -> Iterator[list[tuple[Request, list[Prompt], list[Completion]]]]:
             while len(pending) > until:
                 check_stop()
-                done = wait(pending, 0.2, FIRST_COMPLETED).done
+                done = wait_for_any(pending)
                 yield [(*pending.pop(f), f.result()) for f in list(pending) if f in done and not f.exception()]
                 for future in done:
                     future.result()  # a failure is raised once its neighbours are saved

@@ -4,18 +4,19 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_polygrpo.base.errors import RunError, SamplerLost, UserError, require
+from megatron_polygrpo.base.errors import SamplerLost, UserError, require
 from megatron_polygrpo.base.languages import language_tag
 from megatron_polygrpo.config.prompt_checks import check_asks_for_language
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.data.problems import load_problems
 from megatron_polygrpo.data.prompter import Prompter
-from megatron_polygrpo.distributed.signals import catch_stop_signals, check_stop
+from megatron_polygrpo.distributed.signals import catch_stop_signals
 from megatron_polygrpo.evaluation.benchmarks import Item, load_benchmarks, overlap
 from megatron_polygrpo.evaluation.evaluator import Condition, Evaluator, free_responses
 from megatron_polygrpo.evaluation.folder import RECORD, claim_output
 from megatron_polygrpo.evaluation.lens import save_lens
 from megatron_polygrpo.evaluation.target import default_folder, find_target
+from megatron_polygrpo.rollout.recovery import Recovery
 from megatron_polygrpo.rollout.sampler import Sampler
 from megatron_polygrpo.rollout.standalone import in_hf_form, open_sampler
 
@@ -37,7 +38,8 @@ class Evaluation:
 
     def thinking(self, names: Sequence[str], pass_at_k: bool) -> Evaluator:
         """Responses are in English and in `names`, or else in the questions' languages."""
-        config, items = self.config, self.items
+        config = self.config
+        items = self.items
         require(len({item.benchmark for item in items}) == 1, "think takes one benchmark. Set eval.benchmarks.")
         require(max(item.number for item in items) > 0, "think needs at least 2 problems, to halve them.")
         check_asks_for_language(config.prompt)
@@ -50,7 +52,8 @@ class Evaluation:
         return self._evaluator(conditions)
 
     def run(self, evaluator: Evaluator, kind: str, folder: Path | None, lens: bool = False) -> Path:
-        config, target = self.config, self.target
+        config = self.config
+        target = self.target
         require(not (lens and config.rollout.urls), "--lens needs the model's weights, and not a server.")
         folder = (folder or default_folder(self.name, target, kind)).expanduser()
         config.run.dir = str(folder)
@@ -80,20 +83,18 @@ class Evaluation:
 
 def _answer_despite_losses(evaluator: Evaluator, folder: Path, sampler: Sampler) -> None:
     """A replaced server loads the weights itself. Only losses with no progress in between count against the limit."""
-    most, restarts, requests = evaluator.config.rollout.max_restarts, 0, evaluator.unanswered(folder)
-    while requests:
+    recovery = Recovery(evaluator.config.rollout.max_restarts, sampler.recover)
+
+    def answer_the_rest() -> None:
+        requests = evaluator.unanswered(folder)
         try:
-            if restarts:
-                sampler.recover()
             evaluator.answer(folder, requests, sampler)
-            return
-        except SamplerLost as error:
-            check_stop()
-            before, requests = len(requests), evaluator.unanswered(folder)
-            restarts = 1 if len(requests) < before else restarts + 1
-            if restarts > most:
-                raise RunError(f"{error} Giving up after rollout.max_restarts={most}.") from None
-            log.warning("%s Recovering, attempt %d of %d.", error, restarts, most)
+        except SamplerLost:
+            if len(evaluator.unanswered(folder)) < len(requests):
+                recovery.note_progress()
+            raise
+
+    recovery.run(answer_the_rest)
 
 
 def _training_overlap(config: Config, items: Sequence[Item]) -> dict[str, list[int]] | None:

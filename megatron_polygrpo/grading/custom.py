@@ -6,9 +6,7 @@ import math
 import numbers
 import runpy
 import sys
-import time
 from collections.abc import Callable
-from concurrent.futures import wait
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +16,7 @@ import numpy as np
 from megatron_polygrpo.base.errors import RunError, UserError
 from megatron_polygrpo.base.records import Problem, Response
 from megatron_polygrpo.distributed.processes import in_background
-from megatron_polygrpo.distributed.signals import check_stop
+from megatron_polygrpo.distributed.waiting import wait_for_any
 
 CustomReward = Callable[[Problem, Response], float]
 
@@ -48,11 +46,8 @@ def load_reward(entry: str) -> tuple[str, CustomReward]:
 def call_reward(name: str, function: CustomReward, problem: Problem, response: Response, seconds: float) -> float:
     where = f" on {problem.place}" if problem.place else ""
     call = in_background(partial(function, problem, replace(response, rewards=dict(response.rewards))))
-    deadline = time.monotonic() + seconds
-    while wait([call], timeout=0.2).not_done:
-        check_stop()
-        if time.monotonic() > deadline:
-            raise RunError(f"The custom reward {name} has not returned{where} in reward.timeout_seconds={seconds:g}.")
+    if not wait_for_any([call], seconds):
+        raise RunError(f"The custom reward {name} has not returned{where} in reward.timeout_seconds={seconds:g}.")
     try:
         value = call.result()
     except (Exception, SystemExit) as error:

@@ -4,6 +4,7 @@ Megatron's own reader and writer need a process group, hold a rank's whole state
 state to make it reshardable. Here each rank writes the boxes that it holds, and a reader maps only those it needs.
 """
 
+import io
 import json
 import math
 import mmap
@@ -104,6 +105,23 @@ class _IndexUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}")
 
 
+class _Archive(io.RawIOBase):
+    """A mapping from `start` on. Shown what comes before, zipfile can take the last archive's end for this one's."""
+
+    def __init__(self, data: mmap.mmap, start: int) -> None:
+        self.bytes = memoryview(data)[start:]
+        self.position = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = max(0, offset + (0, self.position, len(self.bytes))[whence])
+        return self.position
+
+    def read(self, size: int = -1) -> bytes:
+        content = bytes(self.bytes[self.position :][: size if size >= 0 else None])
+        self.position += len(content)
+        return content
+
+
 class Checkpoint:
     """A checkpoint, opened for reading. Nothing that was read may be trusted before `verify` has returned."""
 
@@ -169,8 +187,8 @@ class Checkpoint:
             )
         dtype, message = self.tensors[name].properties.dtype, f"{path} is damaged where it holds {name}."
         try:
-            members = zipfile.ZipFile(data).infolist()  # type: ignore[call-overload]
-            header = next(member.header_offset for member in members if member.filename.endswith("/data/0"))
+            members = zipfile.ZipFile(_Archive(data, skipped)).infolist()
+            header = skipped + next(member.header_offset for member in members if member.filename.endswith("/data/0"))
             start = header + 30 + sum(struct.unpack_from("<HH", data, header + 26))  # past its name and extra field
             values = torch.frombuffer(data, dtype=dtype, count=math.prod(chunk.sizes), offset=start)
         except zipfile.BadZipFile, StopIteration, struct.error, ValueError, OverflowError, NotImplementedError:

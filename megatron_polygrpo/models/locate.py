@@ -27,6 +27,7 @@ class Model(NamedTuple):
     folder: Path
     arch: Architecture
     revision: str | None = None  # the commit, for a model from the Hub
+    stochastic: bool = True  # how adapters are merged, where it is a LoRA checkpoint; see `lora.Merged`
 
     @property
     def is_checkpoint(self) -> bool:

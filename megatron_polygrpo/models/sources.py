@@ -38,21 +38,26 @@ def open_weights(model: Model, sampling: bool = False) -> HfFolder | Checkpoint 
             f"{model.folder} holds only adapters, and the weights in {base.folder} have changed since they were "
             "trained on them. Put the original back.",
         )
-    return Merged(checkpoint, open_weights(base, sampling), model.arch)
+    return Merged(checkpoint, open_weights(base, sampling), model.arch, model.stochastic)
 
 
 def _base_of(model: Model, lora: dict[str, Any]) -> Model:
     """Where it was when the adapters were saved, or where their run was last told that it is."""
     record = RunFolder(model.folder.parent.parent).read_record()
     for name in (lora["base"], *filter(None, [record.get("settings", {}).get("model.path")])):
-        if Path(name).expanduser().is_dir() or is_on_hub(name):
-            base = locate_model(name, lora["revision"])
-            if fingerprint(base, as_stored=True) == lora["base_fingerprint"]:
-                return base
+        is_there = Path(name).expanduser().is_dir() or is_on_hub(name)
+        if is_there and (base := as_fingerprinted(locate_model(name, lora["revision"]), lora["base_fingerprint"])):
+            return base
     raise UserError(
         f"{model.folder} holds only adapters, and the model that they were trained on is no longer at {lora['base']}. "
         "Put it back, or run the training command again with its new model.path."
     )
+
+
+def as_fingerprinted(model: Model, expected: str) -> Model | None:
+    """The model that a run began from, if this is it. Format 2 merged a LoRA checkpoint by another rounding."""
+    readings = (model, model._replace(stochastic=False)) if model.is_checkpoint else (model,)
+    return next((each for each in readings if fingerprint(each, as_stored=True) == expected), None)
 
 
 def fingerprint(model: Model, as_stored: bool = False) -> str:

@@ -21,7 +21,7 @@ from megatron_polygrpo.evaluation.validation import Validation, link_best, valid
 from megatron_polygrpo.grading.rewards import RewardFunction
 from megatron_polygrpo.models.architecture import prompt_limit
 from megatron_polygrpo.models.locate import Model, read_side_files
-from megatron_polygrpo.models.sources import fingerprint, weights_checksum
+from megatron_polygrpo.models.sources import as_fingerprinted, fingerprint, weights_checksum
 from megatron_polygrpo.training.resuming import find_resume_point
 from megatron_polygrpo.training.run_record import (
     allowed_changes,
@@ -67,14 +67,17 @@ def prepare_inputs(config: Config) -> Inputs:
     require(not config.run.wandb or bool(find_spec("wandb")), "run.wandb needs its client. Run: pip install wandb")
     reward_function = RewardFunction(config.reward, config.rollout.max_new_tokens)
     problems = load_problems(config.data, bool(config.reward.custom))
+    began_with = RunFolder(config.run.dir).read_record().get("fingerprints", {})
     model = find_model(config, weights=True)
+    if began_with and model.is_checkpoint:
+        model = as_fingerprinted(model, began_with["model.path"]) or model
     require(
         not model.folder.resolve().is_relative_to(Path(config.run.dir).resolve()),
         "model.path is inside run.dir, where the run would replace it. Set another run.dir.",
     )
     prompter = Prompter(model.folder, config.prompt, model.arch.vocab)
     limit = prompt_limit(config, model.arch)
-    prompt_source, held_out = _split_as_begun(config, problems, prompter, limit)
+    prompt_source, held_out = _split_as_begun(config, problems, prompter, limit, began_with.get("data.train"))
     reward_function.check_languages(prompt_source.languages)
     _check_same_prompts_fit(config, prompt_source, model)
     evaluation = PeriodicEvaluation(config, model, prompter, prompt_source.problems) if config.eval.every else None
@@ -121,11 +124,10 @@ def _begin(config: Config, model: Model, steps: int, fingerprints: dict[str, str
 
 
 def _split_as_begun(
-    config: Config, problems: Sequence[Problem], prompter: Prompter, limit: int
+    config: Config, problems: Sequence[Problem], prompter: Prompter, limit: int, began_with: str | None
 ) -> tuple[PromptSource, Sequence[Problem]]:
     """A run keeps the held-out problems that it began with, however a later release would split them."""
     run = RunFolder(config.run.dir)
-    began_with = run.read_record().get("fingerprints", {}).get("data.train")
     tried = []
     for training, held_out in _splits(problems, config.data, validated_questions(run) if began_with else set()):
         source = PromptSource(config, training, prompter, limit)

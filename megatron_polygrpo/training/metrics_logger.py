@@ -19,7 +19,7 @@ from megatron_polygrpo.config.settings import Config, storable_settings
 from megatron_polygrpo.grading.language_id import disobedience
 from megatron_polygrpo.training.history import note_settings
 from megatron_polygrpo.training.metrics import rollout_metrics
-from megatron_polygrpo.training.resuming import AFTER_DIVERGING, roll_back
+from megatron_polygrpo.training.resuming import AFTER_DIVERGING
 from megatron_polygrpo.training.sinks import Sinks
 
 log = logging.getLogger(__name__)
@@ -32,12 +32,11 @@ class MetricsLogger:
     """Writes a run's history. It lives on rank 0."""
 
     def __init__(self, config: Config, done: int, steps: int) -> None:
-        """Sets aside whatever was recorded after step `done`, since those steps are about to be trained again."""
+        """The run's folder has been rolled back to step `done`."""
         self.config = config
         self.run = RunFolder(config.run.dir)
         self.first_step = done + 1
         self.path = self.run.metrics
-        roll_back(self.run, done)
         self.last: dict[str, Any] = {}
         self.recent: deque[float] = deque(maxlen=20)
         self.tied_steps = self.skipped_steps = 0

@@ -1,4 +1,5 @@
 import json
+import math
 import shlex
 import subprocess
 
@@ -8,7 +9,7 @@ from megatron_polygrpo.base.errors import UserError
 from megatron_polygrpo.cli import main
 from megatron_polygrpo.config.reading import load_config, recipe_names
 from megatron_polygrpo.config.resolve import replicas
-from megatron_polygrpo.launch.sbatch import script, time_limit_seconds
+from megatron_polygrpo.launch.sbatch import MEMORY_MARGIN, script, time_limit_seconds
 from megatron_polygrpo.launch.slurm import submit_runs
 from megatron_polygrpo.models.architecture import read_architecture
 from megatron_polygrpo.models.locate import shipped_shape
@@ -73,7 +74,8 @@ def test_a_job_asks_for_gpus_though_the_login_node_has_none(gpu_job):
     for line in ("--nodes=2", "--gres=gpu:8", "--account=lab", "--qos=high", f"--signal=B:USR1@{plan.lead_seconds}"):
         assert f"\n#SBATCH {line}\n" in text
     assert all(f"\n  {word}\n" in text for word in ("run.device=cuda", "train.precision=bf16", "rollout.transport=ipc"))
-    assert "\n#SBATCH --wrap" not in text and f"--mem={-(-plan.host // 2**30)}G" in text
+    assert "\n#SBATCH --wrap" not in text
+    assert f"--mem={math.ceil(MEMORY_MARGIN * plan.host / 2**30)}G" in text
 
 
 @pytest.mark.parametrize("runtime", ["pyxis", "apptainer"])
