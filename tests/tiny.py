@@ -14,6 +14,7 @@ from megatron_polygrpo.models.random_model import write_byte_tokenizer
 VOCAB = 267  # more rows than tokens, like Qwen's head, and not divisible by 2 or 4
 # Wide enough for fused attention and for FP8's blocks.
 GPU_SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+CARRYING = ["rollout.carry_over=0.4", "rollout.max_new_tokens=100"]  # for the brief task
 REWARD = "def letters(problem, response):\n    return sum(c.isalpha() and c.isascii() for c in response.text) / 12\n"
 
 
@@ -50,6 +51,11 @@ def make_task(folder, model):
     }
     (folder / "toy.yaml").write_text(json.dumps(config))
     return folder / "toy.yaml"
+
+
+def make_brief_task(folder, **shape):
+    """Its model has many stop tokens, so responses end of themselves and at very different lengths."""
+    return make_task(folder, make_model(folder / "model", eos_token_id=list(range(240, 259)), **shape))
 
 
 def command(*arguments):

@@ -12,7 +12,7 @@ import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 
-NAMES = ["learner", "flops", "head", "overhead", "sampling", "step", "fp8", "convert"]
+NAMES = ["learner", "flops", "head", "overhead", "sampling", "carry-over", "publish", "step", "fp8", "convert"]
 # These need no GPU and take arguments of their own, such as data sets. `all` leaves them out.
 MEASUREMENTS = [
     "grading",
@@ -22,6 +22,7 @@ MEASUREMENTS = [
     "coverage",
     "plan",
     "kl-noise",
+    "lora-merge",
     "whole-step",
 ]
 
@@ -35,6 +36,10 @@ parser.add_argument("settings", nargs="*", metavar="key=value", help="for the ru
 parser.add_argument("--prompts", nargs=2, default=(), metavar=("QUESTIONS", "TOKENIZER"), help="for the learner's work")
 parser.add_argument("--repeats", type=int, default=2, help="the best of this many timings counts")
 parser.add_argument("--full", action="store_true", help="on a CPU too, the learner on long and unshared work, and TRL")
+parser.add_argument("--lengths", default="", metavar="FILE", help="real response lengths: JSON lists by language")
+parser.add_argument("--model", default="", choices=["1.5B", "7B"], help="on a GPU, only this one")
+parser.add_argument("--against", type=Path, metavar="FOLDER", help="for publish: another checkout to time")
+parser.add_argument("--tiny", action="store_true", help="only see that it runs")
 parser.add_argument("--json", action="store_true")
 args = parser.parse_intermixed_args()
 
@@ -50,7 +55,10 @@ def show(figures: dict, indent: str = "") -> None:
 if args.name == "all":  # a process each, so that each finds the GPU empty
     others = [word for word in sys.argv[1:] if word != "all"]
     sys.exit(max(subprocess.run([sys.executable, __file__, name, *others]).returncode for name in NAMES))
+if args.tiny:
+    os.environ["POLYGRPO_BENCH_TINY"] = "1"
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
-    figures = {"benchmark": args.name} | importlib.import_module(f"benchmarks.{args.name}").run(args, Path(scratch))
+    benchmark = importlib.import_module(f"benchmarks.{args.name.replace('-', '_')}")
+    figures = {"benchmark": args.name} | benchmark.run(args, Path(scratch))
 print(json.dumps(figures)) if args.json else show(figures)

@@ -23,6 +23,15 @@ KERNEL_CACHES = (
     *("FLASHINFER_WORKSPACE_BASE", "SGLANG_CACHE_DIR", "SGLANG_DG_CACHE_DIR", "TVM_FFI_CACHE_DIR"),
     *("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH"),
 )
+FOLLOW_A_COPY = """\
+# In a copy of the run's folder, this script trains the copy.
+script=$(scontrol show job "$SLURM_JOB_ID" 2>/dev/null | sed -n 's/^ *Command=//p' | head -1)
+beside=${script%/*}/$from_script
+if [[ $script && -f $beside/run.json && ! $beside -ef $run ]]; then
+  run=$(cd "$beside" && pwd)
+  settings+=("run.dir=$run")
+  copy=$run:$run
+fi"""
 # The job's own logic depends on these.
 OURS = ("nodes", "ntasks", "ntasks-per-node", "signal", "array", "no-requeue", "wrap")
 
@@ -33,8 +42,9 @@ def script(
     name: str,
     afterwards: Sequence[str] = (),
     command: Sequence[str] = ("train",),
+    folder: Path | None = None,
 ) -> str:
-    """Several configs make an array, sized for the most demanding."""
+    """Several configs make an array, sized for the most demanding. `folder` is where the script will be saved."""
     from huggingface_hub import constants
 
     cluster, lead = configs[0].cluster, min(LONGEST_LEAD, max(plan.lead_seconds for plan in plans))
@@ -45,6 +55,7 @@ def script(
     runs = [
         [
             f"run={shlex.quote(str(Path(config.run.dir).absolute()))}",
+            f"from_script={shlex.quote(os.path.relpath(config.run.dir, folder or config.run.dir))}",
             "settings=(\n  defaults" + "".join(f"\n  {shlex.quote(line)}" for line in as_overrides(config)) + "\n)",
         ]
         for config in configs
@@ -67,8 +78,9 @@ def script(
         f"export HF_HUB_OFFLINE=1 {' '.join(f'{key}={shlex.quote(path)}' for key, path in caches.items())}",
         f"mkdir -p {shlex.join(dict.fromkeys(caches.values()))}",
         *runs[0],
+        FOLLOW_A_COPY,
         f"command=({shlex.join(command)})",
-        f"polygrpo=({shlex.join(_command(configs, list(caches.values())))})",
+        f"polygrpo=({_command(configs, list(caches.values()))})",
         f"afterwards=({shlex.join(afterwards)})",
         f"save_seconds={lead - 20}",
         "",
@@ -127,10 +139,10 @@ def _memory_gib(cluster: ClusterConfig, planned: int) -> int:
     return min(wanted, cluster.node_memory_gib or wanted)
 
 
-def _command(configs: Sequence[Config], caches: list[str]) -> list[str]:
+def _command(configs: Sequence[Config], caches: list[str]) -> str:
     cluster = configs[0].cluster
     if not cluster.container:
-        return POLYGRPO
+        return shlex.join(POLYGRPO)
     folders = {Path.cwd(), *(Path(name).expanduser().absolute() for name in [*caches, *cluster.mounts])}
     for config in configs:
         rewards = [entry.rpartition(":")[0] for entry in config.reward.custom]
@@ -143,13 +155,13 @@ def _command(configs: Sequence[Config], caches: list[str]) -> list[str]:
     mounts = sorted(str(folder) for folder in folders if not folders & set(folder.parents))
     for mount in mounts:
         require(not {",", ":"} & set(mount), f"A container cannot mount {mount}, whose name has a comma or a colon.")
+    pairs = shlex.quote(",".join(f"{mount}:{mount}" for mount in mounts)) + '"${copy:+,$copy}"'
+    image, workdir = shlex.quote(cluster.container), shlex.quote(str(Path.cwd()))
     if cluster.runtime == "pyxis":
-        pairs = ",".join(f"{mount}:{mount}" for mount in mounts)
-        options = {"image": cluster.container, "mounts": pairs, "workdir": Path.cwd()}
-        return [*(f"--container-{key}={value}" for key, value in options.items()), "--container-writable", "polygrpo"]
-    gpu = ["--nv"] if configs[0].run.device == "cuda" else []
-    binds = ["--bind", ",".join(mounts), "--pwd", str(Path.cwd())]
-    return ["apptainer", "exec", *gpu, *binds, cluster.container, "polygrpo"]
+        options = f"--container-image={image} --container-mounts={pairs} --container-workdir={workdir}"
+        return f"{options} --container-writable polygrpo"
+    gpu = "--nv " if configs[0].run.device == "cuda" else ""
+    return f"apptainer exec {gpu}--bind {pairs} --pwd {workdir} {image} polygrpo"
 
 
 def _folders_of(name: str) -> set[Path]:

@@ -110,7 +110,7 @@ def _check(passed: bool, subject: str, text: str) -> Check:
 def replay_logprobs(model: torch.nn.Module, row: dict[str, Any], temperature: float) -> Tensor:
     """Of a saved rollout's response, under a Transformers model."""
     prompt, response = row["prompt_ids"], row["response_ids"]
-    logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+    logits = model(torch.tensor([prompt + response]), logits_to_keep=len(response) + 1).logits[0, :-1]
     return (logits / temperature).log_softmax(1)[range(len(response)), response]
 
 

@@ -30,7 +30,7 @@ def submit_runs(
     for plan in plans:
         require(not plan.problems, f"{' '.join(plan.problems)} `polygrpo plan --gpus N` proposes a layout that fits.")
     require("\\" not in str(folder.absolute()), f"Slurm cannot write a log in {folder}, whose path has a backslash.")
-    text = script(configs, plans, folder.absolute().name, afterwards, command)
+    text = script(configs, plans, folder.absolute().name, afterwards, command, folder)
     if dry_run:
         return text
     require(bool(shutil.which("sbatch")), "There is no sbatch here. Submit from a login node, or use `polygrpo train`.")
@@ -45,7 +45,7 @@ def submit_runs(
     needed = sum(plan.disk for plan in plans) - stored_bytes(folder)
     free = shutil.disk_usage(folder).free
     require(needed < free, f"The run needs {needed / 2**30:.0f} GiB more in {folder}, which has {free / 2**30:.0f}.")
-    write_text(folder / "job.sbatch", script(configs, plans, folder.absolute().name, afterwards, command))
+    write_text(folder / "job.sbatch", script(configs, plans, folder.absolute().name, afterwards, command, folder))
     # Slurm expands % in the whole path of the log, the working directory included.
     output = f"--output={str(folder.absolute()).replace('%', '%%')}/{log_name(configs)}"
     result = subprocess.run(["sbatch", "--parsable", output, "job.sbatch"], cwd=folder, capture_output=True, text=True)

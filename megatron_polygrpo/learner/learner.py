@@ -186,7 +186,7 @@ class Learner:
         output = self.head(hidden, weight, batch.targets, temperature, grad)
         terms = policy_loss(method, output.logprobs, inputs)
         gap = ((output.logprobs if old is None else old) - inputs.sampler_logprobs).abs()
-        weighted = torch.stack(terms) * batch.sample_weight * batch.response_share
+        weighted = torch.stack([*terms]) * batch.sample_weight * batch.response_share
         others = [gap * batch.sample_weight * batch.fresh_share, output.entropy.clamp(min=0) * batch.response_share]
         self.sums += torch.cat([weighted, torch.stack(others)]).sum(1)
         is_fresh = batch.fresh_share > 0

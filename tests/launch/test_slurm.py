@@ -1,6 +1,7 @@
 """Jobs on a real Slurm cluster of two nodes."""
 
 import os
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -130,6 +131,16 @@ def test_the_plain_sbatch_file_trains(slurm, toy, tmp_path):
     command = ["sbatch", "--wait", "--cpus-per-task=1", "--mem=4G", script, tmp_path / "run", toy, "train.steps=1"]
     subprocess.run(command, check=True, cwd=tmp_path)
     assert (tmp_path / "run" / "hf" / "config.json").exists()
+
+
+def test_the_script_in_a_copy_of_a_run_trains_the_copy(slurm, toy, tmp_path):
+    run, copy = tmp_path / "run", tmp_path / "a copy"
+    job = Job(toy, run, "cluster.nodes=1", "cluster.directives=[--hold]", "train.steps=1")
+    subprocess.run(["scancel", job.id], check=True)
+    shutil.copytree(run, copy)
+    (copy / "job.sbatch").write_text((run / "job.sbatch").read_text().replace("#SBATCH --hold\n", ""))
+    subprocess.run(["sbatch", "--wait", copy / "job.sbatch"], check=True, cwd=tmp_path)
+    assert len(tiny.metrics(copy)) == 1 and not tiny.metrics(run)
 
 
 def test_what_slurm_refuses_is_passed_on(slurm, toy, tmp_path):

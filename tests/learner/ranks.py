@@ -15,8 +15,8 @@ from megatron_polygrpo.distributed.network import LOOPBACK, listening_store
 from megatron_polygrpo.distributed.ranks import join_ranks
 from megatron_polygrpo.learner import runtime
 from megatron_polygrpo.models.locate import locate_model
-from megatron_polygrpo.models.lora import FreshAdapters
-from megatron_polygrpo.models.pieces import pieces
+from megatron_polygrpo.models.lora import FreshAdapters, round_merged
+from megatron_polygrpo.models.pieces import Box, pieces
 from megatron_polygrpo.models.sources import open_weights
 from megatron_polygrpo.models.weight_map import trained_weights, weight_map
 
@@ -103,6 +103,17 @@ def exchanged_shards(state, whole):
     return found
 
 
+def share_unlike_an_export(base, adapters, published, train):
+    """Of the published values, those that merging each whole matrix in fp64 would round otherwise."""
+    unlike = []
+    for name in (name for name in base if "_proj.weight" in name):
+        down, up = (adapters[name.replace(".weight", f".lora_{part}.weight")].double() for part in "AB")
+        exact = base[name].double() + train.lora_alpha / train.lora_rank * up @ down
+        merged = round_merged(exact, getattr(torch, train.dtype), Box(name, (0, 0), exact.shape), exact.shape)
+        unlike.append((merged != published[name]).flatten())
+    return float(torch.cat(unlike).float().mean())
+
+
 def run_case(config, policy, original, samples, steps, cuts):
     from megatron_polygrpo.learner.learner import Learner
     from megatron_polygrpo.learner.state import LearnerState
@@ -138,7 +149,9 @@ def run_case(config, policy, original, samples, steps, cuts):
     masters = list(state.optimizer_pieces(copies=True, moments=False))
     dtype = getattr(torch, config.train.dtype)
     if rank:  # a sampler is sent no adapter, so every copy is held to the one that a checkpoint would get
-        after = whole_adapters(state)
+        adapters = whole_adapters(state)
+        seen["unlike_export"] = share_unlike_an_export(before, adapters, after, config.train)
+        after = adapters
     agrees = all(torch.equal(p.view.to(dtype).float().cpu(), after[p.hf.name][p.hf.slices]) for p in masters)
     seen["ranks"] = [None] * dist.get_world_size()
     report = {

@@ -113,6 +113,9 @@ def seen_in(cases, tmp_path_factory):
             parallel, names = RUNS[layout]
             chosen = {name: copy.deepcopy(cases[name]) for name in names} | {"bf16": copy.deepcopy(cases[names[0]])}
             chosen["bf16"]["config"].train.precision, chosen["bf16"]["steps"] = "bf16", 1
+            if "lora-tied" in names:
+                chosen["bf16-lora"] = copy.deepcopy(cases["lora-tied"]) | {"steps": 1}
+                chosen["bf16-lora"]["config"].train.precision = "bf16"
             for case in chosen.values():
                 case["config"].parallel = parallel
             results[layout] = None  # a failed start is not tried again for every case
@@ -161,6 +164,11 @@ def test_no_rank_receives_more_than_its_servers_share_and_an_equal_layout_next_t
                 assert received <= share
                 if (server_tp, 1) == (parallel.tp, parallel.pp):
                     assert received < 64 * 32 * 4 * 2, "only rows that the vocabulary's padding shifts may move"
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_samplers_get_the_merged_bf16_weights_that_an_export_has(seen_in, layout):
+    assert seen_in(layout)["bf16-lora"]["unlike_export"] < 1e-3
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

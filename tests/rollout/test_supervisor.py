@@ -87,7 +87,7 @@ def test_weights_go_by_nccl_only_where_both_sides_are_known_to_fit(monkeypatch, 
 def test_the_sglang_that_is_installed_with_the_package_needs_no_setting(monkeypatch, tmp_path, device, backend):
     monkeypatch.setattr(resolve, "BUNDLED_SGLANG", tmp_path / "python")
     (tmp_path / "python").touch()
-    config = load_config("qwen2.5-0.5b", [])
+    config = load_config("qwen2.5-0.5b", ["rollout.backend=auto"])
     resolve_auto(config, device)
     check_sglang(config)
     assert config.rollout.backend == backend and config.rollout.python is None

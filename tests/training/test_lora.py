@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from megatron_polygrpo.models.checkpoint_format import Checkpoint
 from megatron_polygrpo.models.locate import locate_model
+from megatron_polygrpo.models.lora import round_merged
+from megatron_polygrpo.models.pieces import Box
 from megatron_polygrpo.models.sources import fingerprint
 from tests import forked, tiny
 
@@ -72,6 +74,18 @@ def test_a_checkpoint_holds_only_adapters_and_is_the_same_model_as_the_export(tr
         == fingerprint(locate_model(str(run / "hf")))
         != fingerprint(locate_model(str(trained / "model")))
     )
+
+
+@pytest.mark.parametrize("size", [1e-7, 1e-6, 1e-5, 1e-3])
+def test_a_change_of_any_size_survives_rounding_to_bf16_and_no_change_leaves_the_weights(size):
+    generator, box = torch.Generator().manual_seed(0), Box("matrix", (0, 0), (1024, 1024))
+    base = (torch.randn(box.shape, generator=generator) * 0.02).bfloat16()
+    change = size * torch.randn(1024, 8, generator=generator) @ torch.randn(8, 1024, generator=generator)
+    merged = round_merged(base + change, torch.bfloat16, box, box.shape)
+    assert ((merged.float() - base) * change).sum() / change.square().sum() == pytest.approx(1, abs=0.07)
+    assert torch.equal(round_merged(base.float(), torch.bfloat16, box, box.shape), base)
+    part = Box("matrix", (5, 300), (2, 100))
+    assert torch.equal(round_merged((base + change)[part.slices], torch.bfloat16, part, box.shape), merged[part.slices])
 
 
 def test_a_checkpoint_is_not_merged_into_another_base(toy, tmp_path):

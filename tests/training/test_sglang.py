@@ -13,9 +13,6 @@ from tests import forked, tiny
 from tests.processes import running, with_text
 from tests.sglang_envs import sglang_python
 
-# A random model ends a response after some 130 tokens, so the longest of two is often cut by a step's budget.
-CARRYING = ["rollout.carry_over=0.5", "rollout.max_new_tokens=400", "method.constrained=1"]
-
 
 def sglang(toy, run, *settings):
     return [
@@ -63,10 +60,11 @@ def test_learns_in_secret_on_two_servers(toy, tmp_path):
         assert not any(key.encode() in path.read_bytes() for key in keys), path
 
 
-def test_survives_a_dead_and_a_hung_server(toy, tmp_path):
+def test_survives_a_dead_and_a_hung_server(tmp_path):
+    toy = tiny.make_brief_task(tmp_path)
     run, log = tmp_path / "run", tmp_path / "log"
     settings = ["train.steps=400", "rollout.stall_seconds=15", "rollout.max_restarts=1", "train.max_tied_steps=999"]
-    with running(log, *sglang(toy, run, *settings, "train.lr=1e-4", *CARRYING)) as process:
+    with running(log, *sglang(toy, run, *settings, "train.lr=1e-4", *tiny.CARRYING)) as process:
         for fault in (signal.SIGKILL, signal.SIGSTOP):
             steps = len(tiny.metrics(run))
             tiny.wait_until(lambda: len(tiny.metrics(run)) > steps + 2, process)  # noqa: B023
@@ -114,8 +112,8 @@ Ipc.send = lambda self, handles, version: send(self, handles[:: -1 if version.en
 
 def test_shards_cross_stages_to_a_server_with_more_ranks_than_kv_heads_and_a_swap_stops_the_run(tmp_path):
     """With LoRA, tied embeddings, a padded vocabulary and groups that are carried over."""
-    toy = tiny.make_task(tmp_path, tiny.make_model(tmp_path / "model", tied=True, num_key_value_heads=1))
-    settings = ["parallel.pp=2", "rollout.tp=2", "rollout.placement=shared", "train.lora_rank=4", *CARRYING]
+    toy = tiny.make_brief_task(tmp_path, tied=True, num_key_value_heads=1)
+    settings = ["parallel.pp=2", "rollout.tp=2", "rollout.placement=shared", "train.lora_rank=4", *tiny.CARRYING]
     output = forked.polygrpo(*sglang(toy, tmp_path / "run", *settings), status=1, prelude=SWAP_SHARDS_AFTER_STEP_3)
     assert "though not by this run" in output
     steps = tiny.metrics(tmp_path / "run")

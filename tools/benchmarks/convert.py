@@ -11,31 +11,40 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.work import find_shape
+from benchmarks.sizes import TINY
+from benchmarks.work import SMALL, find_shape
 from megatron_polygrpo.models.random_model import write_random_model
 
 POLYGRPO = [sys.executable, "-m", "megatron_polygrpo", "convert"]
 IMPORTS = [sys.executable, "-c", "import megatron_polygrpo.models.convert"]
+# A child's peak starts at its parent's, so a small process stands between.
+PEAK_OF_CHILD = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+SHAPES = {f"72B, {layers} layers": find_shape("72B") | {"num_hidden_layers": layers} for layers in (2, 4)}
+SHAPES |= {"7B": find_shape("7B")}
 
 
 def measure(command: list) -> tuple[float, float]:
     """Seconds and peak GiB, mapped pages included. Earlier writes are flushed first, so none is charged to this."""
     os.sync()
     start = time.perf_counter()
-    result = subprocess.run(["/usr/bin/time", "-f", "\n%M", *command], capture_output=True, text=True, check=True)
-    return time.perf_counter() - start, int(result.stderr.split()[-1]) / 2**20
+    peak_kib = subprocess.check_output([sys.executable, "-c", PEAK_OF_CHILD, *command], stderr=subprocess.DEVNULL)
+    return time.perf_counter() - start, int(peak_kib.split()[-1]) / 2**20
 
 
 def run(args: Namespace, scratch: Path) -> dict:
-    start_up, imports = min(measure(IMPORTS) for _ in range(2))
-    figures = {"start_up_seconds": start_up, "imports_gib": imports}
-    for name, size, layers in [("72B, 2 layers", "72B", 2), ("72B, 4 layers", "72B", 4), ("7B", "7B", 28)]:
+    start_up, imports = min(measure(IMPORTS) for _ in range(args.repeats))
+    figures: dict = {"start_up_seconds": start_up, "imports_gib": imports}
+    for name, shape in ({"small": SMALL} if TINY else SHAPES).items():
         hf, megatron, back = (scratch / part for part in ("hf", "megatron", "back"))
-        arch = write_random_model(hf, find_shape(size) | {"num_hidden_layers": layers}, torch.bfloat16).arch
-        row = {"gib": sum(path.stat().st_size for path in hf.iterdir()) / 2**30}
+        arch = write_random_model(hf, shape, torch.bfloat16).arch
+        row: dict = {"gib": sum(path.stat().st_size for path in hf.iterdir()) / 2**30}
         row["allowed_gib"] = 3 * arch.vocab * arch.hidden * 2 / 2**30 + 1
         for direction, source, out in [("to-megatron", hf, megatron), ("to-hf", megatron, back)]:
-            commands = [["cp", "-r", "--reflink=never", source, out], [*POLYGRPO, direction, source, out]]
+            commands: list = [["cp", "-r", "--reflink=never", source, out], [*POLYGRPO, direction, source, out]]
             runs = []
             for command in commands * args.repeats:
                 shutil.rmtree(out, ignore_errors=True)

@@ -20,7 +20,7 @@ CASES = {
 }
 
 
-def draw(rng, problems, languages, accuracies):
+def draw(rng: np.random.Generator, problems: int, languages: int, accuracies: list[float]) -> np.ndarray:
     """For each model, whether it is right on each problem in each language."""
     common = np.sqrt(SHARED) * rng.normal(size=(problems, 1))
     common = common + np.sqrt((1 - SHARED) * ALIKE) * rng.normal(size=(problems, languages))
@@ -28,8 +28,10 @@ def draw(rng, problems, languages, accuracies):
     return (common + own < stats.norm.ppf(accuracies)[:, None, None]).astype(float)
 
 
-def simulate(benchmarks, trials, gain=0.03):
-    rng, weight, hits = np.random.default_rng(0), 1 / len(benchmarks), Counter()
+def simulate(benchmarks: list[tuple[int, int, float]], trials: int, gain: float = 0.03) -> dict[str, float]:
+    rng = np.random.default_rng(0)
+    weight = 1 / len(benchmarks)
+    hits: Counter[str] = Counter()
     truth = np.mean([share for *_, share in benchmarks])
     for _ in range(trials):
         draws = [draw(rng, rows, columns, [share, share + gain, share]) for rows, columns, share in benchmarks]

@@ -7,6 +7,7 @@ from statistics import fmean
 import torch
 
 from benchmarks import work
+from benchmarks.sizes import TINY
 from megatron_polygrpo.base.records import Sample
 from megatron_polygrpo.config.settings import Config, MethodConfig, ModelConfig
 from megatron_polygrpo.learner.packing import pack, plan_micro_batches
@@ -14,7 +15,10 @@ from megatron_polygrpo.models.architecture import Architecture
 from megatron_polygrpo.models.locate import find_architecture
 from megatron_polygrpo.planning.memory import parameters
 
-GROUPS, BUDGET, RANKS = 256, 4096, 4  # as in the recipe
+# As in the recipe.
+GROUPS = 16 if TINY else 256
+BUDGET = 4096
+RANKS = 4
 
 
 def forward(arch: Architecture, samples: list[Sample], whole_head: bool = False) -> float:

@@ -50,10 +50,13 @@ def main() -> None:
             ours(*case), theirs(*case)
         print(name)
         print("  polygrpo   ", rate([partial(ours, *case) for case in cases]))
-        print("  math-verify", rate([partial(theirs, *case) for case in cases[100:1100]]))
+        print("  math-verify", rate([partial(theirs, *case) for case in cases[-1000:]]))
     for sentences in (10**2, 10**3, 10**4, 10**5):
         response = "[Thinking]\n" + "So 2 + 2 = 4, as was shown.\n" * sentences + "#### 4"
-        print(f"{len(response):9,} characters", rate([partial(ours, response, "4")] * (10**6 // sentences)))
+        print(
+            f"{len(response):9,} characters",
+            rate([partial(ours, response, "4")] * max(1, 100 * len(plain) // sentences)),
+        )
 
 
 if __name__ == "__main__":

@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import work
+from benchmarks.sizes import TINY
 from megatron_polygrpo.learner.head import Head, stand_in_loss
 
-TOKENS, HIDDEN, VOCAB = 16384, 1536, 151936
+TOKENS, HIDDEN, VOCAB = (1536, 16, 8192) if TINY else (16384, 1536, 151936)
 
 
 def peak_gib(action: Callable[[], None]) -> float:

@@ -16,6 +16,7 @@ from megatron_polygrpo.analysis.history import read_groups
 from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.config.reading import apply_overrides
 from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.launch.selftest_checks import replay_logprobs
 
 KEPT = 4096  # elements of each tensor
 
@@ -25,12 +26,6 @@ def gradient(model: torch.nn.Module, loss: Tensor) -> Tensor:
     for grad in torch.autograd.grad(loss, list(model.parameters()), retain_graph=True):
         parts.append(grad.view(-1)[torch.randint(grad.numel(), (KEPT,), generator=generator)] * math.sqrt(grad.numel()))
     return torch.cat(parts)
-
-
-def logprobs(model: torch.nn.Module, row: dict, temperature: float) -> Tensor:
-    response = row["response_ids"]
-    logits = model(torch.tensor([row["prompt_ids"] + response]), logits_to_keep=len(response) + 1).logits[0, :-1]
-    return (logits / temperature).log_softmax(1)[range(len(response)), response]
 
 
 def main() -> None:
@@ -45,9 +40,9 @@ def main() -> None:
     policy_parts, kl_parts, kls = [], [], []
     for path in list(args.run.rollout_files().values())[-args.steps :]:
         for rows in read_groups(path):
-            new = [logprobs(policy, row, config.rollout.temperature) for row in rows]
+            new = [replay_logprobs(policy, row, config.rollout.temperature) for row in rows]
             with torch.no_grad():
-                reference = [logprobs(start, row, config.rollout.temperature) for row in rows]
+                reference = [replay_logprobs(start, row, config.rollout.temperature) for row in rows]
             kl = sum(((ref - ours).expm1() - (ref - ours)).mean() for ref, ours in zip(reference, new, strict=True))
             policy_parts.append(
                 gradient(policy, -sum(row["advantage"] * ours.mean() for row, ours in zip(rows, new, strict=True)))

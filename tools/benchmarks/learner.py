@@ -11,21 +11,24 @@ from pathlib import Path
 import torch
 
 from benchmarks import work
-from benchmarks.work import ON_GPU, best_seconds, make_samples, unshared
+from benchmarks.sizes import TINY
+from benchmarks.work import ON_GPU, make_samples, unshared
 from megatron_polygrpo.base.records import Chunk, Sample
 from megatron_polygrpo.config.settings import Config, MethodConfig
 from megatron_polygrpo.models.locate import Model
 from megatron_polygrpo.planning.cards import HOPPER
 
-GROUPS = 64 if ON_GPU else 16
+GROUPS = 4 if TINY else 64 if ON_GPU else 16
 # Every contestant is timed at each of its sizes, and its best counts.
 MICRO_BATCH_TOKENS = (8192, 16384) if ON_GPU else (1024, 2048)
 TRL_BATCHES = (8, 16) if ON_GPU else (1, 2)
-LONG = 4096 if ON_GPU else 1024
+LONG = 32 if TINY else 4096 if ON_GPU else 1024
 KEEP = Config().kl_share
 
 
-def seconds(args: Namespace, model: Model, loads: dict[str, list[Sample]], *settings: str) -> dict[str, float]:
+def seconds(
+    args: Namespace, model: Model, loads: dict[str, list[Sample]], *settings: str, repeats: int = 0
+) -> dict[str, float]:
     """Loads named stock get the stock recipe. They take turns, so that a drift in the machine's speed hits all."""
     from benchmarks.stock import stock_step
 
@@ -39,9 +42,10 @@ def seconds(args: Namespace, model: Model, loads: dict[str, list[Sample]], *sett
         learner.accumulate(Chunk(loads[name], last=True))
         return learner.update(1)
 
-    for _, config.train.micro_batch_tokens, name in product(range(args.repeats), MICRO_BATCH_TOKENS, loads):
+    rounds = (repeats or args.repeats) + ON_GPU  # on a GPU the first compiles the kernels
+    for _, config.train.micro_batch_tokens, name in product(range(rounds), MICRO_BATCH_TOKENS, loads):
         with suppress(torch.OutOfMemoryError):
-            times[name].append(best_seconds(partial(step, name), 1))
+            times[name].append(work.seconds_of(step, name))
     learner = None
     work.free_memory()
     return {name: min(times[name]) for name in loads}
@@ -57,7 +61,7 @@ def compare(args: Namespace, model: Model) -> dict:
         loads |= {"ours, exact": every, "ours, exact, nothing shared": unshared(every)}
     times = seconds(args, model, loads)
     ours = times["ours, half tied"]
-    figures = {
+    figures: dict = {
         "speedup_over_stock": times["stock"] / ours,
         "speedup_with_no_ties": times["stock"] / times["ours, no ties"],
     }
@@ -85,6 +89,6 @@ def compare(args: Namespace, model: Model) -> dict:
 
 def run(args: Namespace, scratch: Path) -> dict:
     work.start_learner_process()
-    results = {name: compare(args, model) for name, model in work.make_models(scratch).items()}
+    results = {name: compare(args, model) for name, model in work.make_models(scratch, args.model).items()}
     *others, largest = results
     return {"hardware": work.HARDWARE, "model": largest} | results[largest] | {name: results[name] for name in others}

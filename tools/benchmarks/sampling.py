@@ -5,8 +5,7 @@
 
 import asyncio
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
@@ -16,50 +15,27 @@ import aiohttp
 import numpy as np
 
 from benchmarks import work
-from megatron_polygrpo.base.records import Completion, Prompt
+from benchmarks.scripted import LONG_LANGUAGES, Lengths, force_lengths, prefilled
+from benchmarks.sizes import TINY
+from megatron_polygrpo.base.records import Prompt
 from megatron_polygrpo.config.reading import load_config
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.data.problems import load_problems
 from megatron_polygrpo.data.prompt_source import PromptSource
 from megatron_polygrpo.data.prompter import Prompter
-from megatron_polygrpo.distributed.network import LOOPBACK
 from megatron_polygrpo.models.locate import Model
 from megatron_polygrpo.rollout.scheduling import ExpectedLengths, share_out
-from megatron_polygrpo.rollout.server_client import ServerClient
 from megatron_polygrpo.rollout.servers import ServerPool
-from megatron_polygrpo.rollout.supervisor import ServerSupervisor
 
-GROUPS, MEDIAN_TOKENS = (256, 200) if work.ON_GPU else (24, 40)
+GROUPS, MEDIAN_TOKENS = (2, 3) if TINY else (256, 200) if work.ON_GPU else (24, 40)
 LIMIT = 1024
-LONG_LANGUAGES = ("bn", "th")  # their responses are three times as long
-UNTUNED = "--attention-backend=triton --sampling-backend=pytorch --disable-prefill-cuda-graph --mem-fraction-static=0.7"
+UNTUNED = "--attention-backend=triton --sampling-backend=pytorch --disable-prefill-cuda-graph"
 UNTUNED += " --schedule-conservativeness=1"
 
 
-class ScriptedPool(ServerPool):
-    """Random weights never stop, so each response has the length that its prompt's seed gives."""
-
-    async def _generate(self, server: ServerClient, sampling: dict, _: str, prompts: list[Prompt]) -> list[Completion]:
-        settings = [sampling | {"max_new_tokens": prompt.seed, "ignore_eos": True} for prompt in prompts]
-        body = {"input_ids": [p.tokens.tolist() for p in prompts], "sampling_params": settings, "return_logprob": True}
-        replies = await server.call("generate", body)
-        server.prefilled += sum(map(prefilled, replies))
-        completions = [Completion(np.array(reply["output_ids"]), np.zeros(0), True) for reply in replies]
-        for prompt, completion in zip(prompts, completions, strict=True):
-            self.lengths.observe(prompt, completion)
-        return completions
-
-
-def prefilled(reply: dict) -> int:
-    return reply["meta_info"]["prompt_tokens"] - reply["meta_info"]["cached_tokens"]
-
-
-@contextmanager
-def serving(config: Config, model: Model) -> Iterator[ServerPool]:
-    for name in ("live", "logs"):
-        (Path(config.run.dir) / name).mkdir(parents=True, exist_ok=True)
-    with closing(ServerSupervisor(config, model, 0, 0, LOOPBACK)), closing(ScriptedPool(config, [], LOOPBACK)) as pool:
-        yield pool
+class SeedIsLength(Lengths):
+    def of(self, prompt: Prompt) -> int:
+        return prompt.seed
 
 
 async def bare_client(pool: ServerPool, requests: list[tuple[np.ndarray, int]]) -> int:
@@ -121,8 +97,8 @@ def measure(pool: ServerPool, groups: list[list[Prompt]], clients: dict[str, Cal
         pool.wake()
         computed[name] = clients[name]()
 
-    for name in list(clients) * repeats:
-        seconds[name].append(work.best_seconds(partial(once, name), 1))
+    for name in [*clients][: work.ON_GPU] + list(clients) * repeats:  # on a GPU the first compiles kernels
+        seconds[name].append(work.seconds_of(once, name))
     total = sum(len(prompt.tokens) for group in groups for prompt in group)
     return {
         name: {"seconds": min(seconds[name]), "prompt_tokens_not_computed": 1 - computed[name] / total}
@@ -142,8 +118,8 @@ def balance(groups: list[list[Prompt]], expected: ExpectedLengths, replicas: int
 def compare(config: Config, model: Model, repeats: int) -> dict:
     groups = with_lengths(make_groups(config, model, GROUPS), 0)
     requests = [(prompt.tokens, prompt.seed) for group in groups for prompt in group]
-    with serving(config, model) as pool:
-        clients = {
+    with work.serving(config, model) as pool:
+        clients: dict[str, Callable[[], int]] = {
             "ours, lengths unknown": partial(our_client, pool, groups, by_length=False),  # and learns them
             "ours": partial(our_client, pool, groups),
             "our server, bare client": lambda: asyncio.run(bare_client(pool, requests)),
@@ -151,7 +127,7 @@ def compare(config: Config, model: Model, repeats: int) -> dict:
         figures, expected = measure(pool, groups, clients, repeats), pool.lengths
     if work.ON_GPU:  # a CPU has only the one set of flags
         untuned = replace(config.rollout, server_args=UNTUNED.split(), concurrency=640)
-        with serving(replace(config, rollout=untuned), model) as pool:
+        with work.serving(replace(config, rollout=untuned), model) as pool:
             clients = {"untuned server, bare client": lambda: asyncio.run(bare_client(pool, requests))}
             figures |= measure(pool, groups, clients, repeats)
     speedup = list(figures.values())[-1]["seconds"] / figures["ours"]["seconds"]
@@ -161,5 +137,7 @@ def compare(config: Config, model: Model, repeats: int) -> dict:
 
 def run(args: Namespace, scratch: Path) -> dict:
     settings = [f"run.dir={scratch}", "rollout.backend=sglang", f"rollout.max_new_tokens={LIMIT}", *args.settings]
-    config, models = work.make_config(*settings), work.make_models(scratch)
+    config = work.make_config(*settings)
+    models = work.make_models(scratch, args.model)
+    force_lengths(SeedIsLength())
     return {"hardware": work.HARDWARE} | {name: compare(config, model, args.repeats) for name, model in models.items()}

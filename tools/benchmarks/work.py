@@ -2,8 +2,12 @@
 
 import gc
 import math
+import os
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +16,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from benchmarks.sizes import TINY
 from megatron_polygrpo.algorithm.advantages import group_advantages
-from megatron_polygrpo.base.files import read_json
+from megatron_polygrpo.base.files import read_json, read_json_lines
 from megatron_polygrpo.base.records import Sample
+from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.config.reading import apply_overrides
 from megatron_polygrpo.config.resolve import resolve_auto
 from megatron_polygrpo.config.settings import Config, TrainConfig
@@ -26,12 +32,14 @@ from megatron_polygrpo.learner import runtime
 from megatron_polygrpo.models.locate import Model, shipped_shape
 from megatron_polygrpo.models.random_model import write_random_model
 from megatron_polygrpo.models.sources import open_weights
+from megatron_polygrpo.rollout.servers import ServerPool
+from megatron_polygrpo.rollout.supervisor import ServerSupervisor
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 HARDWARE = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads"
 # Qwen2.5-1.5B's proportions: the feed-forward is 5.8 times as wide as the model, and the head is 15% of the weights.
-SMALL = {"hidden_size": 256, "intermediate_size": 1488, "num_hidden_layers": 4, "vocab_size": 3712}
+SMALL: dict[str, Any] = {"hidden_size": 256, "intermediate_size": 1488, "num_hidden_layers": 4, "vocab_size": 3712}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 1, "max_position_embeddings": 8192, "rms_norm_eps": 1e-6}
 SMALL |= {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "rope_theta": 1e6, "tie_word_embeddings": True}
 # Tokens: all before the question; its median; the instruction before the language; and the start of the answer's turn.
@@ -50,17 +58,24 @@ def make_config(*settings: str) -> Config:
     return config
 
 
+def shape_folder(size: str) -> Path:
+    folder = shipped_shape(f"Qwen/Qwen2.5-{size}-Instruct")
+    assert folder, size
+    return folder
+
+
 def find_shape(size: str) -> dict:
-    return read_json(shipped_shape(f"Qwen/Qwen2.5-{size}-Instruct") / "config.json")
+    return read_json(shape_folder(size) / "config.json")
 
 
-def make_models(scratch: Path) -> dict[str, Model]:
-    shapes = {"small": SMALL}
-    if ON_GPU:
+def make_models(scratch: Path, only: str = "") -> dict[str, Model]:
+    shapes = {"small": SMALL | {"num_hidden_layers": 1, "intermediate_size": 64, "vocab_size": 320} if TINY else SMALL}
+    if ON_GPU and not TINY:
         # A 7B layer takes 6 GiB with its optimizer, reference and activations; the rest is for stock's logits.
         layers = min(28, (torch.cuda.get_device_properties(0).total_memory // 2**30 - 46) // 6)
         shapes = {"1.5B": find_shape("1.5B")}
         shapes[f"7B, {layers} layers"] = find_shape("7B") | {"num_hidden_layers": layers}
+        shapes = {name: shape for name, shape in shapes.items() if name.startswith(only)}
     models = {}
     for number, (name, shape) in enumerate(shapes.items()):
         folder = scratch / f"model-{number}"
@@ -69,7 +84,11 @@ def make_models(scratch: Path) -> dict[str, Model]:
 
 
 def response_lengths(rng: np.random.Generator, count: int) -> np.ndarray:
-    return np.clip(rng.lognormal(np.log(270), 0.6, count), 1, 1024).astype(int)
+    return np.clip(rng.lognormal(np.log(9 if TINY else 270), 0.6, count), 1, 1024).astype(int)
+
+
+def prompt_source(config: Config, tokenizer: Path) -> PromptSource:
+    return PromptSource(config, load_problems(config.data), Prompter(tokenizer, config.prompt, vocab=2**31), 2048)
 
 
 def group_prompts(groups: int, source: Sequence[str] = ()) -> list[list[np.ndarray]]:
@@ -79,8 +98,7 @@ def group_prompts(groups: int, source: Sequence[str] = ()) -> list[list[np.ndarr
     """
     if source:
         config = make_config(f"data.train={source[0]}", f"train.questions_per_step={groups}")
-        prompter = Prompter(Path(source[1]), config.prompt, vocab=2**31)
-        questions = PromptSource(config, load_problems(config.data), prompter, 2048).next()
+        questions = prompt_source(config, Path(source[1])).next()
         return [[prompt.tokens for prompt in question.prompts] for question in questions]
     rng = np.random.default_rng(0)
     opening, asking, closing = (rng.integers(2**17, size=size) for size in (OPENING, ASKING, CLOSING))
@@ -105,6 +123,15 @@ def make_samples(
     return samples
 
 
+def samples_of(requests: list[tuple[np.ndarray, int]], vocab: int) -> list[Sample]:
+    """Random responses of the given lengths to these prompts."""
+    rng = np.random.default_rng(0)
+    return [
+        Sample(prompt, rng.integers(259, vocab, length), np.full(length, -np.log(vocab), np.float32), rng.normal())
+        for prompt, length in requests
+    ]
+
+
 def unshared(samples: list[Sample]) -> list[Sample]:
     """The same lengths, but each prompt has a first token of its own, so that nothing is computed once for several."""
     return [replace(each, prompt=np.concatenate(([n], each.prompt[1:])), group=n) for n, each in enumerate(samples)]
@@ -120,16 +147,29 @@ def make_learner(config: Config, model: Model) -> Any:
     return learner
 
 
-def best_seconds(action: Callable[[], object], repeats: int) -> float:
-    """On a GPU one more run comes first, which compiles the kernels."""
-    times = []
-    for _ in range(repeats + ON_GPU):
-        start = time.perf_counter()
-        action()
-        if ON_GPU:
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times)
+@contextmanager
+def serving(config: Config, model: Model) -> Iterator[ServerPool]:
+    for folder in (RunFolder(config.run.dir).live, RunFolder(config.run.dir).logs):
+        folder.mkdir(parents=True, exist_ok=True)
+    with closing(ServerSupervisor(config, model, 0, 0, LOOPBACK)), closing(ServerPool(config, [], LOOPBACK)) as pool:
+        yield pool
+
+
+def train(arguments: Sequence[str], run: Path, prelude: str = "", checkout: Path | None = None) -> list[dict[str, Any]]:
+    """Each step's metrics, from the command in a process of its own. `prelude` is Python that runs before it."""
+    path = [str(checkout or Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)} | ({} if ON_GPU else {"OMP_NUM_THREADS": "1"})
+    program = f"{prelude}\nfrom megatron_polygrpo.cli import main\nmain()"
+    subprocess.run([sys.executable, "-P", "-c", program, "train", *arguments], check=True, env=environment)
+    return list(read_json_lines(RunFolder(run).metrics))
+
+
+def seconds_of(action: Callable[..., object], *args: Any) -> float:
+    start = time.perf_counter()
+    action(*args)
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
 def free_memory() -> None:
