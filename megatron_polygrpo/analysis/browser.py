@@ -26,7 +26,8 @@ class Shelf(NamedTuple):
 
 
 def run_shelves(runs: dict[str, RunFolder], whole_steps: Sequence[int] = ()) -> list[Shelf]:
-    shelves, count = [], max(2, STEPS_READ // len(runs))
+    shelves = []
+    count = max(2, STEPS_READ // len(runs))
     for name, run in runs.items():
         files = run.rollout_files()
         for step in whole_steps:

@@ -100,7 +100,8 @@ def _paired_table(name: str, title: str, a: Scores, b: Scores) -> Table:
 
 
 def _paired(a: Scores, b: Scores, benchmark: str, languages: str, measure: str) -> tuple[Estimate, float]:
-    before, after = a.strata(benchmark, languages, measure), b.strata(benchmark, languages, measure)
+    before = a.strata(benchmark, languages, measure)
+    after = b.strata(benchmark, languages, measure)
     return difference([(weight, new - old) for (weight, old), (_, new) in zip(before, after, strict=True)])
 
 

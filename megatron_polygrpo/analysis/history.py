@@ -48,13 +48,13 @@ def read_metrics(run: RunFolder, detector: LanguageDetector | None) -> pd.DataFr
 
 def _detected(rows: list[Row], detector: LanguageDetector) -> Group:
     """As much of a group as its language metrics need."""
-    nothing, responses = np.empty(0), []
+    nothing = np.empty(0)
+    responses = []
     problem = Problem(rows[0]["question"], rows[0]["answer"], rows[0]["question_language"])
     for row in rows:
-        prompt, completion = (
-            Prompt(row["language"], "", nothing, 0, prefix=row.get("prefix", "")),
-            Completion(nothing, nothing, row["truncated"]),
-        )
-        text, grade = row["response"], Grade(row["extracted"], row["correct"], row["format"])
+        prompt = Prompt(row["language"], "", nothing, 0, prefix=row.get("prefix", ""))
+        completion = Completion(nothing, nothing, row["truncated"])
+        text = row["response"]
+        grade = Grade(row["extracted"], row["correct"], row["format"])
         responses.append(detector.labelled(problem, Response(prompt, completion, text, grade, row["rewards"])))
     return Group(0, problem, responses, [])

@@ -6,6 +6,7 @@ from megatron_polygrpo.analysis.study import VARIED, Study
 from megatron_polygrpo.base.errors import UserError
 from megatron_polygrpo.base.files import read_json, read_json_lines
 from megatron_polygrpo.base.run_folder import RunFolder
+from megatron_polygrpo.config.migration import upgraded_record
 from megatron_polygrpo.config.settings import Config, EvalConfig, Fixed, fixed_settings
 from megatron_polygrpo.evaluation.folder import Row
 from megatron_polygrpo.evaluation.scores import Scores
@@ -66,7 +67,9 @@ def _sampling(settings: Row) -> Row:
 def _training(run: RunFolder) -> Row:
     """Every value that a setting has had. A model or a file counts by its content, since it may move."""
     record = read_json(run.record)
-    history = [entry["settings"] for entry in record.get("history", [{"settings": record.get("settings", {})}])]
+    history = [entry["settings"] for entry in record.get("history", ())] or [
+        upgraded_record(record.get("settings", {}))
+    ]
     values: Row = {}
     for key, default in fixed_settings(Config(), Fixed.STUDY).items():
         if not key.startswith(("eval.", "model.", "data.")) and key not in ("train.steps", "train.epochs"):

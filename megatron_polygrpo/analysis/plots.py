@@ -48,7 +48,8 @@ def curves(title: str, quantity: str, series: Mapping[str, pd.DataFrame]) -> Plo
 
 def shares(title: str, frame: pd.DataFrame, along: str, quantity: str, order: list[str]) -> Plot:
     """Stacks each row's shares. A name's place in `order` is its colour, so that plots can be read side by side."""
-    axes, names = _axes(along, quantity), [name for name in order if name in frame]
+    axes = _axes(along, quantity)
+    names = [name for name in order if name in frame]
     frame = frame if len(frame) > 1 else pd.concat([frame, frame.rename(lambda only: only + 1)])
     colours = [COLOURS[order.index(name) % len(COLOURS)] for name in names]
     axes.stackplot(frame.index, 100 * frame[names].to_numpy().T, labels=names, colors=colours)
@@ -60,7 +61,8 @@ def heat_map(table: Table, quantity: str) -> Plot:
     """The table's first column names its rows."""
     label, *columns = table.columns
     grid = 100 * np.array([[getattr(row[column], "value", np.nan) for column in columns] for row in table.rows])
-    axes, top = _axes("Response language", "Question language"), np.nanmax(grid, initial=1)
+    axes = _axes("Response language", "Question language")
+    top = np.nanmax(grid, initial=1)
     figure = axes.get_figure(root=True)
     assert figure
     figure.set_size_inches(max(_SIZE[0], 1.8 + 0.3 * len(columns)), max(_SIZE[1], 0.8 + 0.25 * len(grid)))
@@ -70,7 +72,8 @@ def heat_map(table: Table, quantity: str) -> Plot:
     axes.set_yticks(range(len(grid)), [str(row[label]) for row in table.rows])
     axes.invert_yaxis()
     for (y, x), value in np.ndenumerate(grid):
-        text, colour = "?" if np.isnan(value) else f"{value:.0f}", "white" if value > 0.6 * top else "black"
+        text = "?" if np.isnan(value) else f"{value:.0f}"
+        colour = "white" if value > 0.6 * top else "black"
         axes.text(x, y, text, ha="center", va="center", color=colour)
     return _finish(table.title, axes)
 
@@ -100,7 +103,9 @@ def _finish(title: str, axes: Axes) -> Plot:
     if labels := axes.get_legend_handles_labels()[1]:
         columns = max(1, min(6, 64 // (max(map(len, labels)) + 6)))  # above the plot, so that all are equally wide
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False, ncols=columns, columnspacing=1, borderpad=0)
-    image, pdf, figure = io.BytesIO(), io.BytesIO(), axes.get_figure(root=True)
+    image = io.BytesIO()
+    pdf = io.BytesIO()
+    figure = axes.get_figure(root=True)
     assert figure
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # the browser has the fonts

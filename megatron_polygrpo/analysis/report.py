@@ -35,7 +35,8 @@ def write_report(
     else:
         require((folder / RECORD).exists(), f"{folder} is not the folder of a run, an evaluation or a study.")
         require(not (controls or detector or steps), "--against, --detector and --step are not for an evaluation.")
-        sections, shelves = list(evaluation_sections(folder)), evaluation_shelves(folder)
+        sections = list(evaluation_sections(folder))
+        shelves = evaluation_shelves(folder)
 
     tables = [table for section in sections for table in section.tables]
     save_tables([*tables, responses_table(shelves)], page.parent / "tables")

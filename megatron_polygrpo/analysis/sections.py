@@ -65,7 +65,8 @@ def training_sections(histories: Histories) -> Iterator[Section]:
 def evaluation_sections(folder: Path) -> Iterator[Section]:
     scores = Scores(folder)
     if scores.record["kind"] == "think":
-        tables, plots = thinking_tables(scores), []
+        tables = thinking_tables(scores)
+        plots = []
         for table in tables:
             if table.name.startswith("matrix-"):
                 plots.append(heat_map(table, f"{MATRICES[table.name.removeprefix('matrix-')]} (%)"))
@@ -77,7 +78,8 @@ def evaluation_sections(folder: Path) -> Iterator[Section]:
             ]
         title = "The Polyglot Thinking Experiment"
     else:
-        tables, title = benchmark_tables(scores), "Benchmarks"
+        tables = benchmark_tables(scores)
+        title = "Benchmarks"
         columns = [column for column in tables[0].columns if column.startswith(MEASURES)]
         plots = [intervals(name, tables[0], "language", columns, benchmark=name) for name in scores.record["questions"]]
     yield Section(title, plots, tables, f"{scores.record['model']}, from {folder}")

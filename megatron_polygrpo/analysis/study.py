@@ -10,11 +10,14 @@ from megatron_polygrpo.base.errors import require
 from megatron_polygrpo.base.files import read_json, write_json
 from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.config.checks import check_effects
+from megatron_polygrpo.config.migration import upgraded_record
 from megatron_polygrpo.config.reading import RECIPES, apply_overrides, load_config
 from megatron_polygrpo.config.settings import Config, Fixed, fixed_settings, settings
 from megatron_polygrpo.evaluation.folder import Row, current_evaluation, is_finished, refuse_changes
 
-STUDY, BASE, AS_GIVEN = "study.json", "base", "polygrpo"
+STUDY = "study.json"
+BASE = "base"
+AS_GIVEN = "polygrpo"
 VARIED = ("method.", "prompt.", "reward.")
 
 
@@ -51,7 +54,7 @@ class Study:
     def save(self) -> None:
         """Arms and seeds may be added to a study that has begun, but nothing that was matched may change."""
         if _has_begun(self.folder):
-            before = read_json(self.folder / STUDY)["settings"]
+            before = {arm: upgraded_record(old) for arm, old in read_json(self.folder / STUDY)["settings"].items()}
             for arm in before.keys() & self.arms:
                 remedy = f"Put it back to continue the study in {self.folder}, or set another run.dir."
                 refuse_changes(before[arm], self.record["settings"][arm], remedy)

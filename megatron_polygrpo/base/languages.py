@@ -1,6 +1,7 @@
 """Languages' codes, names and number conventions, from CLDR."""
 
 import re
+import unicodedata
 from functools import cache
 
 from babel import Locale, UnknownLocaleError, localedata
@@ -26,7 +27,7 @@ _TAG = re.compile(r"([a-z]{2,3})(?:[-_][a-z0-9]{2,8})*(?:\.utf-?8)?")
 @cache
 def language_code(text: str) -> str:
     """The code for a code, a locale tag or an English name: `de` for `deu`, `de-AT` or `German`."""
-    spelled = " ".join(text.casefold().split())
+    spelled = _spelling(text)
     if tag := _TAG.fullmatch(spelled):
         code = get_global("language_aliases").get(tag[1], tag[1]).partition("_")[0]
         if code in _NAMES:
@@ -39,7 +40,8 @@ def language_code(text: str) -> str:
 @cache
 def language_tag(text: str) -> str:
     """Like `language_code`, but keeps a script and a region: `zh-Hant` for `zho_Hant` or `Traditional Chinese`."""
-    code, spelled = language_code(text), " ".join(text.casefold().split())
+    code = language_code(text)
+    spelled = _spelling(text)
     if not _TAG.fullmatch(spelled):
         spelled = _VARIETIES.get(spelled, code)
     parts = re.split("[-_]", spelled.partition(".")[0])[1:]
@@ -49,6 +51,10 @@ def language_tag(text: str) -> str:
     usual = get_global("likely_subtags").get(code, "").split("_")
     scripts = [script for script in scripts if script not in usual or localedata.exists(f"{code}_{script}")]
     return "-".join([code, *scripts[:1], *regions[:1]])
+
+
+def _spelling(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
 def language_name(text: str) -> str:

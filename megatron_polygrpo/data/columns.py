@@ -69,7 +69,29 @@ def choose_columns(sample: Sequence[dict[str, Any]], config: DataConfig, source:
     if not config.answer_column and holds_solutions(sample, chosen["answer"]):
         others = [column for column in available if column not in chosen.values()]
         chosen["answer"] = _short_answers(sample, chosen["answer"], others, source)
+    if not config.question_column and "context" not in chosen:
+        _check_questions_are_whole(sample, chosen, source)
     return chosen
+
+
+def _check_questions_are_whole(sample: Sequence[dict[str, Any]], chosen: dict[str, Column], source: str) -> None:
+    """Questions with no number in them, beside prose that has the numbers, could only be answered by guessing."""
+
+    def have_numbers(texts: Iterable[Any]) -> bool:
+        return sum(re.search(r"\d", str(text)) is not None for text in texts) > len(sample) / 2
+
+    answers = _answers(sample, chosen["answer"])
+    questions = ([cell(row, chosen.get(role)) for role in ("question", "input")] for row in sample)
+    if "choices" in chosen or have_numbers(questions) or not have_numbers(answers):
+        return
+    for name in unused_prose(sample, chosen):
+        texts = [str(cell(row, tuple(name.split(".")))) for row in sample]
+        # Working has the answer in it.
+        if have_numbers(text for text, answer in zip(texts, answers, strict=True) if answer not in text):
+            raise UserError(
+                f"{source}: the questions hold no numbers, and the column {name} does. Set data.context_column={name} "
+                f"to put it before the question, or data.question_column={'.'.join(chosen['question'])} to do without."
+            )
 
 
 def holds_solutions(sample: Sequence[dict[str, Any]], column: Column) -> bool:
@@ -82,7 +104,8 @@ def holds_solutions(sample: Sequence[dict[str, Any]], column: Column) -> bool:
 def _short_answers(sample: Sequence[dict[str, Any]], solutions: Column, others: list[Column], source: str) -> Column:
     """The column with the solutions' results, known by its name. One that only looks like it is asked about."""
     endings = [re.sub(r"\W", "", text[-80:]) for text in _answers(sample, solutions)]
-    named, alike = [], []
+    named = []
+    alike = []
     for column in others:
         texts = _answers(sample, column)
         if sum(bool(text) and len(text) < 100 and not is_prose(text) for text in texts) <= len(texts) / 2:

@@ -19,7 +19,8 @@ _SHOWS = {
     "comma": re.compile(r"[\d.]+,(?:\d{1,2}|\d{4,})|(?:0|\d{4,}|\d+\.[\d.]+),\d{3}|\d{1,3}(?:\.\d{3}){2,}"),
 }
 _IN_BRACKETS = re.compile(r"\((\$?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)\)")
-_PLAIN = re.compile(r"-?\$?\d[\d.,]*")
+_PLAIN = re.compile(r"[-−]?\$?\d[\d.,]*")
+_TRAILING_MINUS = re.compile(r"\d[\d.,]*-")
 _CLEAR_LEAD = 4  # times as many answers; a stray 1,2 may be a list
 
 
@@ -77,7 +78,10 @@ def _decimal_mark(problems: Sequence[Problem], has_whole: bool, is_table: bool) 
 
 
 def with_minus_signs(problems: list[Problem], is_table: bool) -> list[Problem]:
-    """A spreadsheet's accounting format writes -5 as (5). Among formulas or labels, brackets are only brackets."""
+    """Accounting formats write -5 as (5) or 5-. Among formulas or labels, brackets are only brackets."""
+    for index, problem in enumerate(problems) if is_table else ():
+        if _TRAILING_MINUS.fullmatch(problem.answer):
+            problems[index] = replace(problem, answer=f"-{problem.answer[:-1]}")
     bracketed = [
         index
         for index, problem in enumerate(problems)
@@ -88,7 +92,7 @@ def with_minus_signs(problems: list[Problem], is_table: bool) -> list[Problem]:
     plain = [problem.answer for problem in problems if _PLAIN.fullmatch(problem.answer)]
     if len(plain) < 0.8 * (len(problems) - len(bracketed)):
         return problems
-    if not is_table or not plain or any(answer.startswith("-") for answer in plain):
+    if not is_table or not plain or any(answer.startswith(("-", "−")) for answer in plain):
         problem = problems[bracketed[0]]
         number = problem.answer.strip("()")
         raise UserError(f"{problem.place}: the answer {problem.answer} may be {number} or -{number}. Write which.")

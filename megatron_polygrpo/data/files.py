@@ -155,7 +155,8 @@ def _decode(text: str, path: Path, line: int) -> Any:
 
 def _list_items(text: str, file: IO[str], path: Path) -> Iterator[Any]:
     """Decodes a list item by item, since a whole file's text and objects take several times its size."""
-    position, row = text.index("[") + 1, 1
+    position = text.index("[") + 1
+    row = 1
     while True:
         position = _BETWEEN_ITEMS.match(text, position).end()  # type: ignore[union-attr]
         if text.startswith("]", position):
@@ -166,7 +167,8 @@ def _list_items(text: str, file: IO[str], path: Path) -> Iterator[Any]:
             more = file.read(2**20) if len(text) - position < MAX_ROW_CHARACTERS else ""
             if not more:
                 raise UserError(f"{path} row {row} is cut off, too long or not valid JSON: {error.msg}.") from error
-            text, position = text[position:] + more, 0
+            text = text[position:] + more
+            position = 0
         except RecursionError as error:
             raise UserError(f"{path} row {row} is nested too deeply.") from error
         else:

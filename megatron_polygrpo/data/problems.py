@@ -117,7 +117,8 @@ def fingerprint(problems: Iterable[Problem]) -> str:
     """Changes with the problems and their order, and not with where they are kept."""
     digest = hashlib.blake2b(digest_size=16)
     for problem in problems:
-        question, answer = problem.question, problem.answer
+        question = problem.question
+        answer = problem.answer
         digest.update(f"{len(question)},{len(answer)},{problem.language}:{question}{answer}".encode())
     return digest.hexdigest()
 
@@ -203,7 +204,8 @@ def _problem(row: dict[str, Any], place: str, reading: Reading, source_language:
     if "context" in columns and (context := text_of(cell(row, columns["context"]), "context")) not in question:
         question = f"{context} {question}"
     if has_format_instruction(question):
-        whole, question = question, without_format_instruction(question)
+        whole = question
+        question = without_format_instruction(question)
         outcome = "which is taken off" if question != whole else "it seems, which could not be taken off"
         reading.remark(f"with an instruction on the answer's format, {outcome}", place)
 

@@ -13,12 +13,15 @@ _CALCULATION = re.compile(r"<<[^<>]*>>")
 _NUMBER = r"(?:(?<![\d)] )(?<![\w)])-)?(?:\d++(?:[.,/]\d++|[ \xa0\u202f]\d{3}(?!\d))*+|\.\d++)"
 _ANY_NUMBER = re.compile(_NUMBER)
 _RESULT = regex.compile(rf"= ?\p{{Sc}}? ?({_NUMBER})(?! ?[-+*/x×] ?\p{{Sc}}?\d)")
-_WORKING = regex.compile(r"[\d)%] ?= ?\p{Sc}?\d|\d.*\n.*=|\p{Latin}{3} |[^\P{L}\p{Latin}\p{Greek}]")
+_WORKING = regex.compile(r"[\d)%] ?= ?\p{Sc}?\d|\p{Latin}{3} |[^\P{L}\p{Latin}\p{Greek}]")
 _TERM = regex.compile(r"\d[\d.,/]*|[\p{L}\p{M}]+")
 _FORMULA = re.compile(r"\$[^$]*\$|\\text\w*\{[^{}]*\}|\\[a-zA-Z]+")
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]{2}|\p{Thai}{4}|[\p{L}\p{M}]{2,}")
 _FEWEST_WORDS = 6  # of a solution; "no real solutions exist" is an answer
-_SUM = regex.compile(r"(?<![\d.,)(/*+x×%-] ?\p{Sc}?)(\d*\.?\d+) ?([-+*/x×]) ?\p{Sc}?(\d*\.?\d+) ?= ?\p{Sc}?(\d+)\b")
+_SUM = regex.compile(
+    r"(?<![\d.,)(/*+x×%-] ?\p{Sc}?)"
+    r"(\d{0,12}\.?\d{1,12}) ?([-+*/x×]) ?\p{Sc}?(\d{0,12}\.?\d{1,12}) ?= ?\p{Sc}?(\d{1,24})\b"
+)
 _OPERATIONS = {"+": Fraction.__add__, "-": Fraction.__sub__, "/": Fraction.__truediv__}
 
 
@@ -28,7 +31,8 @@ def is_worked_solution(text: str) -> bool:
         return False
     if "\\" in text:
         return is_prose(text) or "<<" in text
-    return bool(_WORKING.search(text)) and len(_TERM.findall(text)) > 2
+    has_steps = "\n" in text and "=" in text
+    return (has_steps or bool(_WORKING.search(text))) and len(_TERM.findall(text)) > 2
 
 
 def is_prose(text: str) -> bool:

@@ -59,7 +59,8 @@ def answer_key(answer: str) -> str:
 
 def may_be_translations(first: Problem, second: Problem) -> bool:
     """One language may spell out a number that another writes in digits, but neither changes it."""
-    ours, theirs = _numbers(first.question), _numbers(second.question)
+    ours = _numbers(first.question)
+    theirs = _numbers(second.question)
     return ours <= theirs or theirs <= ours
 
 
@@ -242,7 +243,8 @@ def _joined(keys: Sequence[Hashable], links: Sequence[Hashable]) -> list[Hashabl
 
     first: dict[Hashable, Hashable] = {}
     for key, link in zip(keys, links, strict=True):
-        earlier, later = root(first.setdefault(link, key)), root(key)
+        earlier = root(first.setdefault(link, key))
+        later = root(key)
         if earlier != later:
             parents[later] = earlier
     return [root(key) for key in keys]

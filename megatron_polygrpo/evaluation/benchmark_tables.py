@@ -32,7 +32,8 @@ def overlap_note(scores: Scores) -> str:
 
 
 def _row(scores: Scores, benchmark: str, languages: str) -> dict[str, Cell]:
-    samples, strict = scores.record["settings"]["eval.samples"], scores.strata(benchmark, languages, "strict")
+    samples = scores.record["settings"]["eval.samples"]
+    strict = scores.strata(benchmark, languages, "strict")
     row: dict[str, Cell] = {"benchmark": benchmark, "language": languages, "problems": sum(len(s) for _, s in strict)}
     titles = {"strict": "strict", "lenient": "lenient"}
     if samples > 1:

@@ -9,7 +9,9 @@ from megatron_polygrpo.base.files import lock, read_json
 from megatron_polygrpo.base.run_folder import RunFolder, step_name, step_of
 from megatron_polygrpo.models.locate import newest_model, provenance
 
-RECORD, RESPONSES, LENS = "evaluation.json", "responses.jsonl", "lens.json"
+RECORD = "evaluation.json"
+RESPONSES = "responses.jsonl"
+LENS = "lens.json"
 FINGERPRINT = "The model's fingerprint"
 Row = dict[str, Any]
 

@@ -30,7 +30,8 @@ def accuracy(strata: Strata) -> Estimate:
 
     A bootstrap would give no width at 0% and too little near it, which is where small models and hard levels are.
     """
-    mean, count = min(weighted_mean(strata), 1.0), _problems(strata)
+    mean = min(weighted_mean(strata), 1.0)
+    count = _problems(strata)
     variance = sum(weight**2 * scores.var() / len(scores) for weight, scores in strata)
     are_single_answers = len(strata) == 1 and np.isin(strata[0][1], (0, 1)).all()
     if variance > 1e-15 and not are_single_answers:
@@ -46,7 +47,8 @@ def difference(strata: Strata) -> tuple[Estimate, float]:
 
     The interval holds the differences that the same test does not reject, so it leaves out 0 just when p < 0.05.
     """
-    mean, swapped = weighted_mean(strata), _swapped_means(strata)
+    mean = weighted_mean(strata)
+    swapped = _swapped_means(strata)
     lows, highs = (np.sort(np.nan_to_num(swapped, nan=bound)) for bound in (-1, 1))
     tail = int(0.025 * len(swapped))
     # Swapping knows only the changes that it saw, and a sample of this size can miss this share of problems.

@@ -47,15 +47,20 @@ def _matrix(responses: pd.DataFrame, measure: str) -> Table:
 
 
 def _best_rows(responses: pd.DataFrame, measure: str) -> list[dict[str, Cell]]:
-    held_out, chosen, hindsight = {}, {"all": ""}, {}
+    held_out = {}
+    chosen = {"all": ""}
+    hindsight = {}
     for code, theirs in responses.groupby("question_language"):
         grid = theirs.pivot_table(measure, "problem", "language")
-        constrained, scored = grid.drop(columns="free"), grid.iloc[1::2]
+        constrained = grid.drop(columns="free")
+        scored = grid.iloc[1::2]
         choosing = constrained.iloc[::2].mean()
         winners = choosing.index[np.isclose(choosing, choosing.max())]  # a tie is shared, so no order decides it
         held_out[code] = np.array([scored[winners].mean(axis=1), scored["en"], scored["free"]])
-        chosen[code], hindsight[code] = " ".join(winners), float(constrained.mean().max())
-    held_out["all"], hindsight["all"] = np.mean([*held_out.values()], 0), float(np.mean([*hindsight.values()]))
+        chosen[code] = " ".join(winners)
+        hindsight[code] = float(constrained.mean().max())
+    held_out["all"] = np.mean([*held_out.values()], 0)
+    hindsight["all"] = float(np.mean([*hindsight.values()]))
     return [
         {
             "question": code,

@@ -43,7 +43,8 @@ def is_gold(answer: str, gold: str, languages: tuple[str, ...]) -> bool | None:
         return True
     if max(len(answer), len(gold)) > MAX_ANSWER_CHARACTERS:
         return answer.split() == gold.split()
-    answer, (gold, gold_text, choice) = tidy(answer), _read(gold)
+    answer = tidy(answer)
+    (gold, gold_text, choice) = _read(gold)
     if answer == gold or (answer.isdecimal() and gold.isdecimal()):
         return bool(answer) and answer.lstrip("0") == gold.lstrip("0")
     if choice:
@@ -56,7 +57,7 @@ def is_gold(answer: str, gold: str, languages: tuple[str, ...]) -> bool | None:
         answer = _LEADS_IN.sub("", answer)
         if "=" not in gold and _is_identity(answer, gold):
             sides = [side for side in _sides(answer) if not _NAME.fullmatch(side)]
-            return len(sides) > 1 and all_are_gold(((side, gold) for side in sides), languages)
+            return 1 < len(sides) <= MAX_ITEMS and all_are_gold(((side, gold) for side in sides), languages)
 
     answer = with_operators(answer)
     exact, *rounded = _ABOUT.split(answer, maxsplit=1)
@@ -164,7 +165,8 @@ def _in_order(items: list[Item], golds: list[Item], languages: tuple[str, ...]) 
 
 
 def _comma_between_values(word: regex.Match[str]) -> str:
-    before, after = word.string[: word.start()], word.string[word.end() :]
+    before = word.string[: word.start()]
+    after = word.string[word.end() :]
     return ", " if regex.search(r"\d[^=+*/-]*$", before) and not regex.match(r" ?[=+*/^_<>]", after) else word[0]
 
 
@@ -201,7 +203,8 @@ def _is_same_formula(answer: str, gold: str, languages: tuple[str, ...]) -> bool
         elif _RATIO.fullmatch(gold) and not words.or_word.search(answer):
             answer = _WORD_BETWEEN_NUMBERS.sub(":", answer)
         answer = formulas.without_words(answer, words, keep=variables(gold))
-    answer, gold = formulas.in_english_notation(answer), formulas.in_english_notation(gold)
+    answer = formulas.in_english_notation(answer)
+    gold = formulas.in_english_notation(gold)
     # math-verify ignores the base of 52_8.
     if not answer or len({base[1] for text in (answer, gold) if (base := _BASE.fullmatch(text))}) > 1:
         return False
@@ -222,7 +225,8 @@ def _with_commas(solutions: str, words: Vocabulary, keep: set[str] | None = None
     """Lists "4 und 7" as "4, 7". The Spanish "y" stays where it is a variable."""
 
     def comma(word: regex.Match[str]) -> str:
-        before, after = word.string[: word.start()], word.string[word.end() :]
+        before = word.string[: word.start()]
+        after = word.string[word.end() :]
         joins = regex.search(r"[\d)}\]π] ?,? ?$|\\[a-z]+ $|\b[a-z] $", before) and not regex.match(
             r" ?[=+*/^_<>]", after
         )

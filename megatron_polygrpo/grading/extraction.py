@@ -11,7 +11,9 @@ from megatron_polygrpo.base.styles import STYLES, opens_thinking
 from megatron_polygrpo.grading.notation import visible
 from megatron_polygrpo.grading.vocabulary import vocabulary
 
-_PAPER_TAG, _R1_TAG, _R1_END = STYLES["paper"].tag, STYLES["r1"].tag, "</think>"
+_PAPER_TAG = STYLES["paper"].tag
+_R1_TAG = STYLES["r1"].tag
+_R1_END = "</think>"
 _OPENING_LABEL = regex.compile(r"[\s*_#]*+(?![({])\p{Ps} ?\p{L}[\p{L}\p{M}\p{Cf}\p{Pd}\p{Po} ’]{0,40}\p{Pe}")
 _MARKER = re.compile(r"####+[^\S\n]*((?:[^#\n]++|#(?!###))*+)\s*")
 _IN_SENTENCE = regex.compile(r"""(?<=["'`“„‘«「]|[\p{L}\p{M}] ?)#""")
@@ -101,7 +103,8 @@ def _last_marked(text: str, languages: tuple[str, ...]) -> _Answer | None:
     limit = len(text)
     while markers:
         marker = markers.pop()
-        line, body = marker[1].strip(), text[marker.end() : limit].strip()
+        line = marker[1].strip()
+        body = text[marker.end() : limit].strip()
         if line.isdecimal() and not body and not markers:  # most responses
             return _Answer([line], marker.start(), True)
         if not line.strip("*:： "):
@@ -154,7 +157,8 @@ def _with_rivals(line: str, body: str, start: int, earlier: list[re.Match[str]],
     """Values just before the line or just after it, with no working between, belong to the same answer."""
     parts = [line]
     for marker in reversed(earlier):
-        rival, between = marker[1].strip(), marker.string[marker.end() : start]
+        rival = marker[1].strip()
+        between = marker.string[marker.end() : start]
         is_title = not between and _WORD.search(rival)
         if is_title or not _has_value(rival) or not _links(between, languages):
             break
@@ -198,10 +202,15 @@ def _has_value(text: str) -> bool:
 def _boxes(text: str) -> list[_Box]:
     if "\\boxed" not in text:
         return []
-    boxes, depth, start, opened = [], 0, 0, 0
+    boxes = []
+    depth = 0
+    start = 0
+    opened = 0
     for part in _BOX_PART.finditer(text):
         if not depth:
-            depth, start, opened = int(part[0].startswith("\\boxed")), part.start(), part.end()
+            depth = int(part[0].startswith("\\boxed"))
+            start = part.start()
+            opened = part.end()
         elif part[0] == "}":
             depth -= 1
             if not depth:

@@ -56,7 +56,8 @@ def without_words(answer: str, words: Vocabulary, keep: set[str]) -> str:
 
 def without_unit(formula: str, words: Vocabulary, keep: set[str]) -> str:
     for run in _LETTER_RUN.finditer(formula):
-        letters, start = run[0], run.start()
+        letters = run[0]
+        start = run.start()
         if not _CLOSING.fullmatch(formula, start) or set(letters) <= keep or regex.fullmatch(FUNCTION, letters):
             continue
         # A single letter needs a space: 2m is as likely a product.

@@ -67,7 +67,9 @@ def _is_at_least(thinking: str, characters: int) -> bool:
 
 
 def _is_echo(text: str, prompt: str) -> bool:
-    own, copied, shown = 0, False, _squeezed(prompt)
+    own = 0
+    copied = False
+    shown = _squeezed(prompt)
     for match in _SENTENCE.finditer(text):
         sentence = _squeezed(match[0])
         if sentence not in shown:

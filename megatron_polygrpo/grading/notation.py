@@ -77,7 +77,9 @@ def without_text_commands(answer: str) -> str:
 
 
 def _as_fraction(decimal: regex.Match[str]) -> str:
-    whole, fixed, period = decimal[1], decimal[2], regex.sub(r"\D", "", decimal[3])
+    whole = decimal[1]
+    fixed = decimal[2]
+    period = regex.sub(r"\D", "", decimal[3])
     value = (int(whole + fixed) + Fraction(int(period), 10 ** len(period) - 1)) / 10 ** len(fixed)
     return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 

@@ -19,7 +19,8 @@ def _convention(point: str, group: str) -> re.Pattern[str]:
     return re.compile(rf"(?P<whole>\d*|{thousands}|{lakhs})(?:[{point}](?P<decimals>\d+))?")
 
 
-_DECIMAL_POINT, _DECIMAL_COMMA = _convention(".", ","), _convention(",", ".")
+_DECIMAL_POINT = _convention(".", ",")
+_DECIMAL_COMMA = _convention(",", ".")
 _NO_MARKS = str.maketrans("", "", "., '")
 
 
@@ -59,7 +60,8 @@ def scaled_values(parts: list[tuple[str, int]], both_readings: bool) -> list[Fra
 def han_values(numeral: str, both_readings: bool, shorthand: bool) -> list[Fraction]:
     """Reads 十八, 二〇二四, 三点五, 千二百 and 7.5万. With `shorthand`, 一万二 is 12,000 as in Chinese."""
     pieces = re.split(f" ?([{HAN_UNITS}])", numeral.translate(_HAN_TO_ASCII))
-    runs, units = pieces[::2], [_HAN[unit] for unit in pieces[1::2]]
+    runs = pieces[::2]
+    units = [_HAN[unit] for unit in pieces[1::2]]
     last_unit = units[-1] // 10 if shorthand and units and len(runs[-1]) == 1 else 1
     parts = [*zip(runs, units, strict=False), *([(runs[-1], last_unit)] if runs[-1] else [])]
     return scaled_values(parts, both_readings)
@@ -70,9 +72,12 @@ def ethiopic_value(numeral: str) -> int:
     total = hundreds = ones = 0
     for value in (int(unicodedata.numeric(char)) for char in numeral):
         if value == 10_000:
-            total, hundreds, ones = (total + hundreds + ones or 1) * value, 0, 0
+            total = (total + hundreds + ones or 1) * value
+            hundreds = 0
+            ones = 0
         elif value == 100:
-            hundreds, ones = (ones or 1) * value, 0
+            hundreds = (ones or 1) * value
+            ones = 0
         else:
             ones += value
     return total + hundreds + ones

@@ -99,7 +99,8 @@ def read_quantities(answer: str, languages: tuple[str, ...] = ()) -> list[Quanti
     if ":" in text and (label := _LABEL.match(text)) and _is_only_a_label(label[0], words):
         text = text[label.end() :].lstrip() if text[label.end()] != "-" else f":{text[label.end() :]}"
     matches = _stated_numbers(list(_NUMBER.finditer(text)), text, words)
-    starts, ends = [*(match.start() for match in matches), len(text)], [0, *(match.end() for match in matches)]
+    starts = [*(match.start() for match in matches), len(text)]
+    ends = [0, *(match.end() for match in matches)]
     gaps = [text[end:start] for end, start in zip(ends, starts, strict=True)]
     if any(_MATHS.search(gap) for gap in (gaps[0].rstrip("+"), *gaps[1:]) if gap):
         return None
@@ -131,7 +132,8 @@ def read_gold(answer: str) -> Quantity | None:
         return None
     # Short words after a response's number are prose. In a gold answer they may be variables, so algebra decides.
     pieces = _NUMBER.split(without_unit(_plain(answer), vocabulary(()), keep=set()))
-    before, after = pieces[0], pieces[-1]
+    before = pieces[0]
+    after = pieces[-1]
     after = regex.sub(r"^ \(\p{L}{3}[\p{L}\p{M} ]*\)$|^ ?°[CF]$", "", after)  # ASDiv writes "12 (eggs)"
     if _SHORT_WORD.search(after) or regex.search(r"[\p{L}(\[{]", before.removeprefix("百分之")):
         return None
@@ -205,7 +207,8 @@ def _scaled(matches: list[re.Match[str]], gaps: list[str], words: Vocabulary) ->
         return [(match["digits"], scale) for match, scale in zip(matches, leading, strict=True)] if is_sum else []
     parts = []
     for match, gap in zip(matches, gaps[1:], strict=True):
-        scales, rest = [], folded(gap).strip()
+        scales = []
+        rest = folded(gap).strip()
         while found := leading_word(rest, words.scales):
             scales.append(words.scales[found[0]])
             rest = found[1].lstrip()

@@ -38,7 +38,8 @@ def are_unequal_and_tiny(gold: list, answer: list) -> bool:
     left, right = (getattr(parsed[0], "rhs", parsed[0]) for parsed in (gold, answer))
     if not all(getattr(side, "is_number", False) for side in (left, right)):
         return False
-    left, right = left.evalf(30), right.evalf(30)
+    left = left.evalf(30)
+    right = right.evalf(30)
     if not (left.is_comparable and right.is_comparable):  # a zero that SymPy cannot prove
         return False
     size = max(abs(left), abs(right))

@@ -210,6 +210,7 @@ def golds(save, name, answers, **settings):
         ("a.csv", ["3.125", "18"], "3.125"),
         ("a.jsonl", ["10,080", "1,2"], "10,080"),
         ("a.csv", ["(5)", "18"], "-5"),
+        ("a.csv", ["5-", "18"], "-5"),
         ("a.csv", ["(1,200.50)", "18"], "-1,200.50"),
         ("a.jsonl", ["(5)", "x^2", "(1,2)"], "(5)"),
     ],
@@ -431,6 +432,13 @@ def test_unused_prose_is_named_and_can_be_used(save, caplog):
     path = save("a.jsonl", lines([row | {"solution": "We count them one by one."}]))
     assert load(path, context_column="story") == [("Tom has three red pens. How many?", "3", None)] and not caplog.text
     assert load(path) == [("How many?", "3", None)] and "left unused: story. " in caplog.text
+
+
+def test_a_question_whose_facts_are_in_an_unknown_column_is_asked_about(save):
+    path = save("a.jsonl", lines([{"story": "Tom has 3 red pens and 4 blue.", "question": "How many?", "answer": 7}]))
+    with pytest.raises(UserError, match="data.context_column=story"):
+        load(path)
+    assert load(path, question_column="question") == [("How many?", "7", None)]
 
 
 def test_rows_that_contradict_each_other_are_left_out(save, caplog):
