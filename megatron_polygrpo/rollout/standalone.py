@@ -11,14 +11,15 @@ from typing import Any
 
 import aiohttp
 
-from megatron_polygrpo.base.run_folder import STAMP, RunFolder
+from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.base.stop_strings import StopStrings
 from megatron_polygrpo.config.resolve import concurrency, replicas
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.distributed.network import LOOPBACK
 from megatron_polygrpo.models.convert import to_hf
+from megatron_polygrpo.models.exports import is_export_of
 from megatron_polygrpo.models.hf_folder import HfFolder
-from megatron_polygrpo.models.locate import Model, same_weights
+from megatron_polygrpo.models.locate import Model
 from megatron_polygrpo.models.pieces import Box
 from megatron_polygrpo.models.weight_map import weight_map
 from megatron_polygrpo.rollout.sampler import Sampler
@@ -48,7 +49,7 @@ def in_hf_form(model: Model, scratch: Path) -> Iterator[Model]:
     export, converted = RunFolder(model.folder.parent.parent).export, scratch / ".model"
     if not model.is_checkpoint:
         yield model
-    elif (export / STAMP).exists() and same_weights(export, model.folder):
+    elif is_export_of(export, model):
         yield Model(export, model.arch)
     else:
         try:

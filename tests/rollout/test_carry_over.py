@@ -136,5 +136,5 @@ def test_the_gap_is_that_of_fresh_tokens_and_a_resume_is_bit_for_bit(tmp_path):
     for later in range(stop + 1, STEPS + 1):
         shutil.rmtree(copy / "checkpoints" / f"step-{later:06}")
     assert f"from step {stop}" in forked.polygrpo("train", copy / "config.yaml")
-    ours, theirs = (load_file(folder / "hf" / "model.safetensors") for folder in (copy, run))
+    ours, theirs = (load_file(*folder.glob("hf/*.safetensors")) for folder in (copy, run))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

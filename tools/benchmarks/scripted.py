@@ -38,10 +38,13 @@ class Lengths:
 def force_lengths(lengths: Lengths) -> None:
     """From now on every pool's responses end at their given length. All else is the product's own."""
     prompt_tokens: dict[str, int] = {}  # a response that is carried over comes back with a longer prompt
+    unscripted = ServerPool._generate
 
     async def generate(
-        pool: ServerPool, server: ServerClient, sampling: dict[str, Any], _: str, prompts: list[Prompt]
+        pool: ServerPool, server: ServerClient, sampling: dict[str, Any], version: str, prompts: list[Prompt]
     ) -> list[Completion]:
+        if not prompts[0].text:  # a run's check of its weights
+            return await unscripted(pool, server, sampling, version, prompts)
         written = [len(each.tokens) - prompt_tokens.setdefault(each.text, len(each.tokens)) for each in prompts]
         left = [lengths.of(prompt) - count for prompt, count in zip(prompts, written, strict=True)]
         settings = [sampling | {"max_new_tokens": min(n, sampling["max_new_tokens"]), "ignore_eos": True} for n in left]
