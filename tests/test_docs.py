@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from megatron_polygrpo import cli
+from megatron_polygrpo.config.migration import REMOVED
 from megatron_polygrpo.config.reading import TYPES, apply_overrides
 from megatron_polygrpo.config.settings import Config
 from tools.generate import generated
@@ -54,7 +55,7 @@ def test_every_command_is_shown():
 @each_page
 def test_settings_exist(page, tmp_path):
     named = {key for line in code(page) for key in SETTING.findall(line) if not key.endswith(FILE_ENDINGS)}
-    assert named <= TYPES.keys()
+    assert named <= TYPES.keys() | (REMOVED.keys() if page.name == "CHANGELOG.md" else set())
     for body in (body for kind, body in FENCED.findall(page.read_text()) if kind == "yaml"):
         (tmp_path / "shown.yaml").write_text(body)
         assert apply_overrides(Config(), [str(tmp_path / "shown.yaml")]) != Config()

@@ -39,7 +39,8 @@ COMMANDS = {
 
 
 def settings_tables() -> str:
-    lines, section = [], ""
+    lines = []
+    section = ""
     for key, spec, default in settings(Config()):
         if section != (section := key.partition(".")[0]):
             lines += ["", f"### {section}", "", "| Key | Default | Meaning |", "| --- | --- | --- |"]

@@ -42,4 +42,5 @@ class LanguageBandit:
 
     def load_state_dict(self, state: dict[str, list[float]]) -> None:
         for language, (total, responses) in state.items():
-            self.advantages[language], self.responses[language] = total, responses
+            self.advantages[language] = total
+            self.responses[language] = responses

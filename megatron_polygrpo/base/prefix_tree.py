@@ -44,5 +44,6 @@ class PrefixTree:
 
     def visible(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The places that the tokens from `start` to `stop` attend to, and a mask [token, place] of who sees which."""
-        keys, queries = np.flatnonzero(self.ends[:stop] > start), np.arange(start, stop)[:, None]
+        keys = np.flatnonzero(self.ends[:stop] > start)
+        queries = np.arange(start, stop)[:, None]
         return keys, (keys <= queries) & (queries < self.ends[keys])

@@ -7,7 +7,8 @@ class StopStrings:
     """Finds the token that completes a stop string. Both samplers ask it, so they end a response at the same one."""
 
     def __init__(self, strings: Sequence[str] = (), decode: Callable[[list[int]], str] = str) -> None:
-        self.strings, self.decode = tuple(strings), decode
+        self.strings = tuple(strings)
+        self.decode = decode
         # A token is at least a byte. One more, since a tokenizer may drop the space that starts a text.
         self.window = max((len(string.encode()) for string in strings), default=0) + 1
 

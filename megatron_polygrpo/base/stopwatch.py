@@ -11,7 +11,8 @@ class Stopwatch:
 
     def __init__(self, *phases: str) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float, dict.fromkeys(phases, 0.0))
-        self.current, self.since = "other", time.perf_counter()
+        self.current = "other"
+        self.since = time.perf_counter()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -29,7 +30,9 @@ class Stopwatch:
         return {"seconds/step": sum(lap.values()), **lap}
 
     def _switch(self, name: str) -> str:
-        now, before = time.perf_counter(), self.current
+        now = time.perf_counter()
+        before = self.current
         self.seconds[before] += now - self.since
-        self.current, self.since = name, now
+        self.current = name
+        self.since = now
         return before

@@ -10,7 +10,7 @@ from typing import Any
 from megatron_polygrpo.base.errors import require
 from megatron_polygrpo.base.languages import OWN_LANGUAGE
 from megatron_polygrpo.config.prompt_checks import check_asks_for_language, check_languages, check_prompt
-from megatron_polygrpo.config.settings import Config, setting_values, settings
+from megatron_polygrpo.config.settings import Config, MethodConfig, PromptConfig, setting_values, settings
 
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 _OF_OWN_SERVERS = ("rollout.replicas", "rollout.tp", "rollout.memory_fraction", "rollout.server_args")
@@ -29,7 +29,8 @@ def check_config(config: Config) -> None:
     for key, spec, value in settings(config):
         if value is not None:
             _check_value(key, spec, value)
-    _check_method(config)
+    _check_method(config.method, config.prompt)
+    check_languages("eval.high_resource", config.eval.high_resource)
     train = config.train
     rollout = config.rollout
     require(
@@ -70,12 +71,9 @@ def _check_value(key: str, spec: dataclasses.Field, value: Any) -> None:
             require(holds(value, bound), f"{key}={value} must be {name.replace('_', ' ')} {bound}.")
 
 
-def _check_method(config: Config) -> None:
-    method = config.method
-    prompt = config.prompt
+def _check_method(method: MethodConfig, prompt: PromptConfig) -> None:
     require(method.group_size >= 2, "method.free + method.constrained must be at least 2.")
     check_prompt(prompt)
-    check_languages("eval.high_resource", config.eval.high_resource)
     require(
         not method.adaptive
         or (0 < method.constrained < len(method.languages) and OWN_LANGUAGE not in method.languages),
@@ -92,13 +90,20 @@ def check_effects(config: Config, began_with: dict[str, Any] | None = None) -> N
     """Refuses what would seem to change the results and could not. A run that has begun with it may go on."""
     method = config.method
     train = config.train
-    changed = _changed(config, began_with or {})
+    began_with = began_with or {}
+    changed = _changed(config, began_with)
     for key in ("method.objective", "method.clip", "method.clip_high"):
         require(
             train.updates_per_step > 1 or key not in changed,
             f"{key}={changed.get(key)} has no effect at one update a step, where every ratio is 1. "
             "Set train.updates_per_step to 2 or more.",
         )
+    require(
+        not (config.prompt.style == "r1" and config.prompt.thinking is False and config.reward.format)
+        or began_with.get("prompt.thinking") is False,
+        "With prompt.thinking=off, no response can earn the format reward of prompt.style=r1. "
+        "Set prompt.style=paper, or reward.format=0.",
+    )
     needs = {
         "train.fp8_recipe": (train.precision == "fp8", "train.precision=fp8"),
         "train.lora_alpha": (train.lora_rank > 0, "train.lora_rank"),

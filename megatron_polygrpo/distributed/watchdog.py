@@ -90,7 +90,8 @@ class Watchdog:
                 with suppress(OSError):
                     self.sentinel.stdin.write(b".")
             self._write([beat, [self.watch.since, _progress] if self.watch.current == "learn" else None, self._place()])
-            before, seen = seen, {rank: self._read(rank) for rank in self.watched}
+            before = seen
+            seen = {rank: self._read(rank) for rank in self.watched}
             for rank, heartbeat in seen.items():
                 is_silent = heartbeat == before.get(rank) != FINISHED and rank != self.rank
                 silent[rank] = silent[rank] + 1 if is_silent else 0

@@ -18,7 +18,7 @@ from megatron_polygrpo.base.records import Completion, Prompt
 from megatron_polygrpo.base.seeds import derive_seed
 from megatron_polygrpo.config.migration import upgraded_record
 from megatron_polygrpo.config.resolve import concurrency, replicas
-from megatron_polygrpo.config.settings import Config, Fixed, fixed_settings
+from megatron_polygrpo.config.settings import Config, EvalConfig, Fixed, fixed_settings
 from megatron_polygrpo.data.problems import fingerprint
 from megatron_polygrpo.data.prompter import Prompter
 from megatron_polygrpo.distributed.signals import check_stop
@@ -53,8 +53,8 @@ class Request(NamedTuple):
         return self.condition.name, self.item.benchmark, self.item.number, str(self.item.problem.language)
 
 
-def free_responses(config: Config) -> list[Condition]:
-    return [Condition("free", [None] * config.eval.samples, config.eval.temperature)]
+def free_responses(limits: EvalConfig) -> list[Condition]:
+    return [Condition("free", [None] * limits.samples, limits.temperature)]
 
 
 class Evaluator:
@@ -137,7 +137,8 @@ class Evaluator:
     def _keep_whole_groups(self, path: Path) -> set[tuple]:
         """Cuts off the responses to a question that an interruption left half saved."""
         sizes = {condition.name: len(condition.languages) for condition in self.conditions}
-        done, whole = set(), 0
+        done = set()
+        whole = 0
         with path.open("r+b") as file:
             for row, _ in zip(read_json_lines(path), file, strict=False):
                 if row["sample"] == sizes[row["condition"]] - 1:
@@ -182,7 +183,9 @@ class Evaluator:
         return self.prompter.prompts(request.item.problem.question, languages, seeds)
 
     def _lines(self, request: Request, prompts: list[Prompt], completions: list[Completion]) -> str:
-        item, problem, lines = request.item, request.item.problem, []
+        item = request.item
+        problem = request.item.problem
+        lines = []
         for sample, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
             response = self.reward_function.graded(problem, prompt, completion, self.prompter.decode(completion.tokens))
             row = {

@@ -9,7 +9,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from megatron_polygrpo.base.files import read_json_lines, write_json
-from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.data.prompter import Prompter
 from megatron_polygrpo.distributed.signals import check_stop
 from megatron_polygrpo.evaluation.folder import LENS, RESPONSES, Row
@@ -30,8 +29,8 @@ def script_of(text: str) -> str:
 
 
 @torch.no_grad()
-def save_lens(config: Config, model: Model, prompter: Prompter, folder: Path) -> None:
-    network = AutoModelForCausalLM.from_pretrained(model.folder, dtype=config.train.dtype).to(config.run.device)
+def save_lens(model: Model, prompter: Prompter, folder: Path, dtype: str, device: str) -> None:
+    network = AutoModelForCausalLM.from_pretrained(model.folder, dtype=dtype).to(device)
     script = cache(lambda token: script_of(prompter.tokenizer.decode([token], skip_special_tokens=True)))
     counts: dict[str, list[Counter[str]]] = {}
     for label, rows in sorted(_choose_responses(folder).items()):

@@ -30,7 +30,7 @@ class PeriodicEvaluation:
     ) -> None:
         self.run = Path(config.run.dir)
         items = load_benchmarks(config.eval)
-        self.evaluator = Evaluator(config, items, free_responses(config), prompter)
+        self.evaluator = Evaluator(config, items, free_responses(config.eval), prompter)
         self.evaluator.check_fit(
             min(model.arch.max_positions, config.rollout.max_prompt_tokens + config.eval.max_new_tokens + 2),
             "Raise rollout.max_prompt_tokens, or lower eval.max_new_tokens where the model's context is full.",

@@ -7,7 +7,7 @@ from pathlib import Path
 from megatron_polygrpo.base.errors import SamplerLost, UserError, require
 from megatron_polygrpo.base.languages import language_tag
 from megatron_polygrpo.config.prompt_checks import check_asks_for_language
-from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.config.settings import Config, DataConfig
 from megatron_polygrpo.data.problems import load_problems
 from megatron_polygrpo.data.prompter import Prompter
 from megatron_polygrpo.distributed.signals import catch_stop_signals
@@ -34,7 +34,7 @@ class Evaluation:
         self.prompter = Prompter(model.folder, self.config.prompt, model.arch.vocab)
 
     def benchmarks(self) -> Evaluator:
-        return self._evaluator(free_responses(self.config))
+        return self._evaluator(free_responses(self.config.eval))
 
     def thinking(self, names: Sequence[str], pass_at_k: bool) -> Evaluator:
         """Responses are in English and in `names`, or else in the questions' languages."""
@@ -57,7 +57,11 @@ class Evaluation:
         require(not (lens and config.rollout.urls), "--lens needs the model's weights, and not a server.")
         folder = (folder or default_folder(self.name, target, kind)).expanduser()
         config.run.dir = str(folder)
-        description = {"kind": kind, "model": target.label(self.name), "overlap": _training_overlap(config, self.items)}
+        description = {
+            "kind": kind,
+            "model": target.label(self.name),
+            "overlap": _training_overlap(config.data, self.items),
+        }
         with claim_output(folder, RECORD):
             requests = evaluator.begin(folder, description, target.identity_in(folder))
             log.info("%s questions to ask of %s. The responses are in %s.", f"{len(requests):,}", self.name, folder)
@@ -72,7 +76,7 @@ class Evaluation:
                         del sampler  # the lens needs its memory
                         evaluator.finish(folder)
                     if lens:
-                        save_lens(config, model, self.prompter, folder)
+                        save_lens(model, self.prompter, folder, config.train.dtype, config.run.device)
         return folder
 
     def _evaluator(self, conditions: Sequence[Condition]) -> Evaluator:
@@ -97,9 +101,9 @@ def _answer_despite_losses(evaluator: Evaluator, folder: Path, sampler: Sampler)
     recovery.run(answer_the_rest)
 
 
-def _training_overlap(config: Config, items: Sequence[Item]) -> dict[str, list[int]] | None:
+def _training_overlap(data: DataConfig, items: Sequence[Item]) -> dict[str, list[int]] | None:
     try:
-        return overlap(items, load_problems(config.data)) if config.data.train else None
+        return overlap(items, load_problems(data)) if data.train else None
     except UserError as error:  # a model often travels without its data
         log.warning("Overlap with the training questions is not checked: %s", error)
         return None

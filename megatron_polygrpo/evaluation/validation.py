@@ -32,7 +32,7 @@ class Validation:
         require(bool(self.problems), "data.validation has no usable problem.")
         config = replace(config, eval=replace(config.eval, samples=1, max_new_tokens=config.rollout.max_new_tokens))
         items = [Item("validation", number, problem) for number, problem in enumerate(self.problems)]
-        self.evaluator = Evaluator(config, items, free_responses(config), prompter)
+        self.evaluator = Evaluator(config, items, free_responses(config.eval), prompter)
 
     def __call__(self, sampler: Sampler, step: int) -> dict[str, float]:
         """Metrics are named as validation/lenient and validation/strict/de."""

@@ -33,7 +33,8 @@ class LanguageDetector:
     """`model` is a fastText file, a Hub id that holds `model.bin`, or `owner/name:file`. Without one, it is CLD2."""
 
     def __init__(self, model: str | None = None) -> None:
-        self.name, self._model = Path(model or "").name, None
+        self.name = Path(model or "").name
+        self._model = None
         labels = [code for name, code in pycld2.LANGUAGES if name in pycld2.DETECTED_LANGUAGES]
         if model:
             path = _model_file(model)
@@ -62,7 +63,8 @@ class LanguageDetector:
     def labelled(self, problem: Problem, response: Response) -> Response:
         """The response with its languages. Forced first words are not the model's, and do not count."""
         text = response.text.removeprefix(response.prompt.prefix)
-        written_in, has_words = self.main_language(text), bool(_sentences(text))
+        written_in = self.main_language(text)
+        has_words = bool(_sentences(text))
 
         def is_in(language: str | None) -> bool | None:
             return _code(language) == written_in if language and self.knows(language) else None

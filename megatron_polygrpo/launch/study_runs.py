@@ -30,7 +30,7 @@ def check_ahead(configs: Sequence[Config]) -> None:
     for config in {repr((each.method, each.prompt, each.reward)): each for each in configs}.values():  # each arm
         reward_function = RewardFunction(config.reward)
         prompter = Prompter(model.folder, config.prompt, model.arch.vocab)
-        Evaluator(config, items, free_responses(config), prompter).check_fit(model.arch.max_positions)
+        Evaluator(config, items, free_responses(config.eval), prompter).check_fit(model.arch.max_positions)
         asked = [language_tag(name) for name in config.method.languages if name != OWN_LANGUAGE]
         if config.method.constrained:
             reward_function.check_languages(asked)

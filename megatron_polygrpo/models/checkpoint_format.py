@@ -68,7 +68,8 @@ def write_boxes(path: Path, boxes: Iterable[tuple[Box, Tensor]]) -> list[Stored]
 
 def write_index(folder: Path, stored: Iterable[Stored], manifest: dict[str, Any]) -> None:
     tensors: dict[str, Any] = {}
-    places, checksums = {}, {}
+    places = {}
+    checksums = {}
     for box, dtype, where, checksum in stored:
         size = torch.Size(start + length for start, length in zip(box.offset, box.shape, strict=True))
         entry = tensors.setdefault(box.name, dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), size, []))
@@ -127,7 +128,8 @@ class Checkpoint:
 
     def __init__(self, folder: Path, arch: Architecture, sampling: bool = False) -> None:
         """With `sampling`, boxes are not checked: the caller wants a few rows of each, and not their whole cost."""
-        self.folder, self.manifest = folder, read_sound_manifest(folder)
+        self.folder = folder
+        self.manifest = read_sound_manifest(folder)
         self.unchecked = read_json(folder / CHECKSUMS) if "files" in self.manifest and not sampling else {}
         self.checks: list[tuple[Future[str], str, str]] = []  # the checksum found, the one written, and what of
         try:
@@ -135,7 +137,8 @@ class Checkpoint:
                 index = _IndexUnpickler(file).load()
         except (FileNotFoundError, EOFError, pickle.UnpicklingError) as error:
             raise Damaged(f"{folder / '.metadata'} is missing or damaged: {error}") from None
-        self.tensors, self.places = index.state_dict_metadata, index.storage_data
+        self.tensors = index.state_dict_metadata
+        self.places = index.storage_data
         ends: dict[str, int] = {}
         for where in self.places.values():
             ends[where.relative_path] = max(ends.get(where.relative_path, 0), where.offset + where.length)
@@ -162,7 +165,8 @@ class Checkpoint:
 
     def fill(self, piece: Piece) -> None:
         """Copies into the piece from every stored chunk that overlaps it."""
-        wanted, filled = piece.megatron, 0
+        wanted = piece.megatron
+        filled = 0
         for chunk in self.tensors[wanted.name].chunks:
             stored = Box(wanted.name, chunk.offsets, chunk.sizes)
             if common := wanted.intersection(stored):
@@ -180,12 +184,14 @@ class Checkpoint:
     def _map(self, name: str, chunk: dcp.ChunkStorageMetadata) -> Tensor:
         """A chunk is a torch.save archive, with the tensor's bytes uncompressed inside it."""
         where = self.places[dcp.MetadataIndex(name, chunk.offsets)]
-        path, skipped = self.folder / where.relative_path, where.offset % mmap.ALLOCATIONGRANULARITY
+        path = self.folder / where.relative_path
+        skipped = where.offset % mmap.ALLOCATIONGRANULARITY
         with path.open("rb") as file:
             data = mmap.mmap(
                 file.fileno(), skipped + where.length, offset=where.offset - skipped, access=mmap.ACCESS_COPY
             )
-        dtype, message = self.tensors[name].properties.dtype, f"{path} is damaged where it holds {name}."
+        dtype = self.tensors[name].properties.dtype
+        message = f"{path} is damaged where it holds {name}."
         try:
             members = zipfile.ZipFile(_Archive(data, skipped)).infolist()
             header = skipped + next(member.header_offset for member in members if member.filename.endswith("/data/0"))

@@ -35,7 +35,8 @@ class HfFolder:
             require(dtype in DTYPES, f"{path}: {name} is {dtype}, so the model is quantised. Use its original.")
             require(name in allowed, f"{path} holds {name}, which the model in config.json does not have.")
             require(shape == allowed[name], f"{path}: {name} has shape {shape}; config.json says {allowed[name]}.")
-            self.files[name], self.dtypes[name] = path, DTYPES[dtype]
+            self.files[name] = path
+            self.dtypes[name] = DTYPES[dtype]
         for name in shapes:
             require(name in self.files, f"The weights in {folder} lack {name}.")
         if arch.tied and "lm_head.weight" in self.files:

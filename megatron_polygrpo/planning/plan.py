@@ -67,7 +67,8 @@ def make_plan(config: Config, arch: Architecture, work: Work | None = None, prob
     per_node = min(devices, cluster.gpus_per_node) if on_gpu else math.ceil(devices / nodes)
     first = roles(config, 0, nodes, per_node)
     card = CARDS[cluster.gpu] if on_gpu else CPU
-    learner, sampler = memory.worst_stage(config, arch), memory.sampler_memory(config, arch, card.memory)
+    learner = memory.worst_stage(config, arch)
+    sampler = memory.sampler_memory(config, arch, card.memory)
     seconds = step_seconds(config, arch, card, work, sampler.kv_cache)
 
     count = memory.parameters(arch)
@@ -120,7 +121,8 @@ def _gpu_peak(config: Config, arch: Architecture, learner: LearnerMemory, sample
 
 
 def _problems(config: Config, arch: Architecture, plan: Plan) -> list[str]:
-    cluster, problems = config.cluster, []
+    cluster = config.cluster
+    problems = []
     if cluster.node_memory_gib and plan.host > cluster.node_memory_gib * GIB:
         problems.append(f"A node needs {plan.host / GIB:.0f} GiB of host memory, and has {cluster.node_memory_gib}.")
     if config.run.device == "cuda":
@@ -140,7 +142,8 @@ def _problems(config: Config, arch: Architecture, plan: Plan) -> list[str]:
 def propose(config: Config, arch: Architecture, gpus: int, work: Work) -> list[str]:
     """The settings of the fastest layout that fits: on shared GPUs, or failing that, with some for the samplers."""
     config, card = copy.deepcopy(config), CARDS[config.cluster.gpu]
-    config.rollout.memory_fraction, nearest = None, None
+    config.rollout.memory_fraction = None
+    nearest = None
     for sampling_gpus in (0, *sorted({gpus // 8, gpus // 4, gpus // 2} - {0})):
         fitting = []
         for layout in _layouts(gpus, sampling_gpus, config.cluster.gpus_per_node):
@@ -169,7 +172,8 @@ def propose(config: Config, arch: Architecture, gpus: int, work: Work) -> list[s
 
 def _layouts(gpus: int, sampling_gpus: int, per_node: int) -> Iterator[dict[str, Any]]:
     """With no `sampling_gpus`, learner and samplers share them all."""
-    learning, serving = gpus - sampling_gpus, sampling_gpus or gpus
+    learning = gpus - sampling_gpus
+    serving = sampling_gpus or gpus
     in_node = [size for size in range(1, 9) if min(gpus, per_node) % size == 0]
     placement, transport = ("separate", "group") if sampling_gpus else ("shared", "ipc")
     choices = itertools.product(in_node, range(1, 17), in_node, (16384, 8192, 4096), (False, True))

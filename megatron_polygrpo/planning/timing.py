@@ -13,7 +13,8 @@ from megatron_polygrpo.planning.memory import itemsize, kv_bytes_per_token, offl
 FLOPS_SHARE, FLOPS_SHARE_WITH_TP = 0.47, 0.42  # of the peak, as Megatron-LM reports for 7B and 70B
 FP8_SPEEDUP = 1.5
 # Estimates. Each micro-batch reads the weights and adds to the gradient; in FP8 it also quantises them anew.
-MICRO_BATCH_COST_TOKENS, QUANTISING_COST_TOKENS = 256, 400
+MICRO_BATCH_COST_TOKENS = 256
+QUANTISING_COST_TOKENS = 400
 LAUNCH_SECONDS = 0.4e-3  # the host's time to launch one pass of one layer in BF16; FP8 has twice the kernels
 BANDWIDTH_SHARE = 0.7
 SERVER_SECONDS_PER_TOKEN = 20e-6  # SGLang's own work on the host
@@ -87,14 +88,16 @@ def step_seconds(config: Config, arch: Architecture, card: Card, work: Work, kv_
 
 def forward_flops(arch: Architecture, work: Work) -> float:
     """For one sequence. Only attention sees a shared prefix again, and the head sees response tokens only."""
-    length, head = work.prompt_tokens + work.response_tokens, arch.vocab * arch.hidden
+    length = work.prompt_tokens + work.response_tokens
+    head = arch.vocab * arch.hidden
     body = parameters(arch) - head * (1 if arch.tied else 2)
     attention = arch.layers * arch.query_width * length
     return 2 * ((length - work.shared * work.prompt_tokens) * body + length * attention + work.response_tokens * head)
 
 
 def learn_seconds(config: Config, arch: Architecture, card: Card, work: Work) -> float:
-    train, parallel = config.train, config.parallel
+    train = config.train
+    parallel = config.parallel
     kept = 1 - work.tied * (1 - config.kl_share)
     sequences = config.responses_per_step * kept
     reference = config.kl_share / kept
@@ -114,8 +117,10 @@ def learn_seconds(config: Config, arch: Architecture, card: Card, work: Work) ->
 
 def sample_seconds(config: Config, arch: Architecture, card: Card, work: Work, kv_cache: int) -> float:
     rollout = config.rollout
-    sequences, per_token = config.responses_per_step / replicas(config), kv_bytes_per_token(config, arch)
-    tokens, mean_context = sequences * work.response_tokens, work.prompt_tokens + work.response_tokens / 2
+    sequences = config.responses_per_step / replicas(config)
+    per_token = kv_bytes_per_token(config, arch)
+    tokens = sequences * work.response_tokens
+    mean_context = work.prompt_tokens + work.response_tokens / 2
     room = kv_cache / per_token / mean_context if kv_cache > 0 else math.inf
     at_once = max(1.0, min(sequences, concurrency(config), room))
     # Full batches while requests queue, and then the longest response alone.

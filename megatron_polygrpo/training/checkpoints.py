@@ -75,7 +75,8 @@ class Checkpoints:
 
     def _save(self) -> None:
         if self.unsaved and all(self.ranks.each(lambda: self.state.norm() < BLOWN_UP * self.norm_at_start)):
-            manifest, self.unsaved = self.unsaved, None
+            manifest = self.unsaved
+            self.unsaved = None
             self.saver.save(self.state.optimizer_pieces(copies=False), manifest)
             self.last_saved = manifest["step"]
 

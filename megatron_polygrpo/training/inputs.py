@@ -128,10 +128,12 @@ def _split_as_begun(
 ) -> tuple[PromptSource, Sequence[Problem]]:
     """A run keeps the held-out problems that it began with, however a later release would split them."""
     run = RunFolder(config.run.dir)
-    tried = []
+    tried: list[tuple[PromptSource, Sequence[Problem]]] = []
     for training, held_out in _splits(problems, config.data, validated_questions(run) if began_with else set()):
         source = PromptSource(config, training, prompter, limit)
         if not began_with or source.fingerprint() == began_with:
+            if tried:
+                log.info("The run goes on with the %s training problems that it began with.", f"{len(training):,}")
             return source, held_out
         tried.append((source, held_out))
     return tried[0]

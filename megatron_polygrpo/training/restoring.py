@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 
 def restore_learner(config: Config, start: Start, ranks: Ranks) -> tuple[LearnerState, dict[str, Any]]:
     """With the manifest of the checkpoint that it was filled from. Damage shows only as each rank reads its share."""
-    original, arch = open_weights(start.model), start.model.arch
+    original = open_weights(start.model)
+    arch = start.model.arch
     state = LearnerState(Learner(config, arch, original, start.steps))
 
     def load(path: Path) -> None:

@@ -69,7 +69,8 @@ class Saver:
         return self.pending is not None and self.pending.done() and self.pending.exception() is not None
 
     def wait(self) -> None:
-        pending, self.pending = self.pending, None
+        pending = self.pending
+        self.pending = None
         if pending:
             pending.result()
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron_polygrpo.analysis.study import plan_study
 from megatron_polygrpo.base.errors import UserError
 from megatron_polygrpo.config.reading import apply_overrides, as_overrides, dump_config, load_config, recipe_names
 from megatron_polygrpo.config.settings import Config, setting_values
@@ -215,3 +216,21 @@ def test_a_config_that_an_earlier_release_stored_keeps_its_meaning(tmp_path):
     )
     config = apply_overrides(Config(), [str(tmp_path / "old.yaml")])
     assert (config.method.languages, config.train.steps, config.train.tied_keep) == (["pt", "question"], 9, 1)
+
+
+def test_a_format_reward_that_nothing_could_earn_is_refused():
+    with pytest.raises(UserError, match="Set prompt.style=paper, or reward.format=0"):
+        load_config("qwen3-4b", ["prompt.thinking=off"])
+
+
+def test_a_study_of_an_earlier_release_continues(tmp_path):
+    def plan():
+        return plan_study("qwen2.5-7b", [f"run.dir={tmp_path}", "train.steps=9"], ["polygrpo", "grpo-english"], 2)[0]
+
+    study = plan()
+    earlier = {"data.version": 2, "prompt.version": 2, "train.thin_reference": True, "train.epochs": 5}
+    stored = {arm: values | earlier for arm, values in study.record["settings"].items()}
+    (tmp_path / "study.json").write_text(json.dumps(study.record | {"settings": stored}))
+    study.run("polygrpo", 0).export.mkdir(parents=True)
+    plan().save()
+    assert json.loads((tmp_path / "study.json").read_text())["settings"] == study.record["settings"]

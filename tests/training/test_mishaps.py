@@ -259,8 +259,8 @@ def test_training_rewards_never_see_a_benchmark(toy, tmp_path):
 
 
 def test_a_full_disk_is_named(run):
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))"
-    output = resume(run, "train.steps=5", status=1, prelude=limit)
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))"
+    output = resume(run, "train.steps=5", "rollout.max_new_tokens=200", status=1, prelude=limit)
     assert "step-000005.jsonl could not be written" in output and "make room" in output
 
 
