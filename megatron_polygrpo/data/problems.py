@@ -127,10 +127,10 @@ def _without_conflicts(problems: list[Problem]) -> list[Problem]:
     """One of two answers to a question is wrong, and nothing says which."""
     first: dict[int, Problem] = {}
     conflicts: dict[int, str] = {}
-    keys = [hash(" ".join(problem.question.split())) for problem in problems]  # a second copy would double the memory
+    keys = [hash(_respaced(problem.question)) for problem in problems]  # a second copy would double the memory
     for key, problem in zip(keys, problems, strict=True):
         other = first.setdefault(key, problem)
-        if key not in conflicts and _contradicts(problem, other):
+        if other is not problem and key not in conflicts and _contradicts(problem, other):
             conflicts[key] = f"{problem.place} has {problem.answer}, and {other.place} has {other.answer}"
     if not conflicts:
         return problems
@@ -139,6 +139,11 @@ def _without_conflicts(problems: list[Problem]) -> list[Problem]:
     require(bool(kept), f"Every question has conflicting answers: {shown}. Check data.question_column.")
     log.warning("%d rows that give one question different answers, left out: %s", len(problems) - len(kept), shown)
     return kept
+
+
+def _respaced(question: str) -> str:
+    # Only the plain space is printable, and most questions have no other.
+    return question if question.isprintable() and "  " not in question else " ".join(question.split())
 
 
 def _contradicts(problem: Problem, other: Problem) -> bool:
@@ -164,7 +169,7 @@ def _read(source: Source, config: DataConfig, keep_columns: bool) -> Reading:
     for place, row in chain(sample, source.rows):
         try:
             problem = _problem(row, place, reading, source.language)
-            if isinstance(cell(row, columns["answer"]), WrittenNumber | float) and not problem.answer.isdecimal():
+            if not problem.answer.isdecimal() and isinstance(cell(row, columns["answer"]), WrittenNumber | float):
                 typed.add(len(reading.problems))
             reading.problems.append(replace(problem, columns=with_numbers(row)) if keep_columns else problem)
         except UnusableRow as reason:
