@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -123,7 +123,7 @@ def _replay(config: Config, weights: Path, rollouts: Path) -> tuple[float, dict[
         logprob = replay_logprobs(model, row, config.rollout.temperature).mean()
         (-row["advantage"] * logprob / len(rows)).backward()
         drifts.append(abs(logprob.item() - row["mean_logprob"]))
-    return fmean(drifts), {name: parameter.grad for name, parameter in model.named_parameters()}
+    return fmean(drifts), {name: cast(Tensor, parameter.grad) for name, parameter in model.named_parameters()}
 
 
 def _gradient_error(config: Config, arch: Architecture, step: int, expected: dict[str, Tensor]) -> GradientError:

@@ -34,7 +34,9 @@ def install() -> None:
     kernels.__spec__, kernels.__path__ = importlib.machinery.ModuleSpec("sgl_kernel", None, is_package=True), []
     sys.modules["sgl_kernel"] = kernels
 
+    import torch
     from sglang.srt.configs import update_config
 
+    torch.get_device_module = lambda device=None: torch.cpu  # a CUDA build names CUDA even where there is none
     # It would pad the model for the absent kernels. Unpadded, each rank holds what it would on a GPU.
     update_config.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_: model_config

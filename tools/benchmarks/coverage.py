@@ -39,8 +39,8 @@ def simulate(benchmarks: list[tuple[int, int, float]], trials: int, gain: float 
         by_response = statistics.accuracy([(weight, base.ravel()) for base, _, _ in draws])
         change, _ = statistics.difference([(weight, (better - base).mean(1)) for base, better, _ in draws])
         _, p = statistics.difference([(weight, (equal - base).mean(1)) for base, _, equal in draws])
-        hits["accuracy"] += by_problem.low <= truth <= by_problem.high
-        hits["ignoring translations"] += by_response.low <= truth <= by_response.high
+        hits["accuracy"] += bool(by_problem.low <= truth <= by_problem.high)
+        hits["ignoring translations"] += bool(by_response.low <= truth <= by_response.high)
         hits["difference"] += change.low <= gain <= change.high
         hits["false alarms"] += p < 0.05
     return {name: count / trials for name, count in hits.items()}

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from benchmarks import work
 from benchmarks.sizes import TINY
@@ -42,14 +41,15 @@ def run(args: Namespace, scratch: Path) -> dict:
     with torch.device(work.DEVICE):
         hidden = torch.randn(TOKENS, HIDDEN, dtype=torch.bfloat16, requires_grad=True)
         weight = (torch.randn(VOCAB, HIDDEN, dtype=torch.bfloat16) * 0.02).requires_grad_()
-        weight.main_grad = torch.ones(VOCAB, HIDDEN)
+        vars(weight)["main_grad"] = torch.ones(VOCAB, HIDDEN)
         positions = torch.arange(TOKENS // 3, TOKENS)
         targets = torch.randint(VOCAB, positions.shape)
-    head = Head(VOCAB, dist.group.WORLD, hidden.device)
+    head = Head(VOCAB, parallel_state.get_tensor_model_parallel_group(), hidden.device)
 
     def ours() -> None:
         chosen = hidden.index_select(0, positions)
         scores = head(chosen, weight, targets, 1.0, lambda logprobs, _: torch.ones_like(logprobs))
+        assert scores.hidden_grad is not None
         stand_in_loss(chosen, weight, scores.hidden_grad).backward()
         hidden.grad = weight.grad = None
 

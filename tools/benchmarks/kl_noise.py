@@ -43,10 +43,10 @@ def main() -> None:
             new = [replay_logprobs(policy, row, config.rollout.temperature) for row in rows]
             with torch.no_grad():
                 reference = [replay_logprobs(start, row, config.rollout.temperature) for row in rows]
-            kl = sum(((ref - ours).expm1() - (ref - ours)).mean() for ref, ours in zip(reference, new, strict=True))
-            policy_parts.append(
-                gradient(policy, -sum(row["advantage"] * ours.mean() for row, ours in zip(rows, new, strict=True)))
-            )
+            drifts = [theirs - ours for theirs, ours in zip(reference, new, strict=True)]
+            kl = torch.stack([(drift.expm1() - drift).mean() for drift in drifts]).sum()
+            gains = [row["advantage"] * ours.mean() for row, ours in zip(rows, new, strict=True)]
+            policy_parts.append(gradient(policy, -torch.stack(gains).sum()))
             kl_parts.append(gradient(policy, kl))
             kls.append(kl.item() / len(rows))
     # Each group's KL gradient is kept with chance p and weighted by 1 / p, which adds (1 / p - 1) times its square.

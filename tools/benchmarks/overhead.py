@@ -17,10 +17,12 @@ import torch
 from benchmarks import work
 from benchmarks.sizes import TINY
 from megatron_polygrpo.base.records import Completion
+from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.models.random_model import write_random_model
 from megatron_polygrpo.rollout.generator import RolloutGenerator
 from megatron_polygrpo.training.inputs import prepare_inputs
 from megatron_polygrpo.training.metrics_logger import MetricsLogger
+from megatron_polygrpo.training.resuming import roll_back
 
 GROUPS = 4 if TINY else 256
 SENTENCE = "She has 3 * 4 = 12 pens and gives 5 away, so 12 - 5 = 7 are left. "
@@ -45,6 +47,7 @@ def run(args: Namespace, scratch: Path) -> dict:
     )
     Path(config.run.dir).mkdir()
     inputs = prepare_inputs(config)
+    roll_back(RunFolder(config.run.dir), 0)
 
     def completion(length: int) -> Completion:
         text = f"[Thinking]\n{(SENTENCE * 20)[:length]}\n#### {rng.integers(7, 9)}"

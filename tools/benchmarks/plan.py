@@ -16,7 +16,7 @@ NEMO += " train.tied_keep=1"
 APART = "rollout.placement=separate rollout.max_staleness=1"
 EIGHT_B, HALVES = "Meta-Llama-3-8B-Instruct", f"{NEMO} {APART} parallel.dp=8 rollout.replicas=8"
 QWEN3_32B = {"heads": 64, "ffn": 25600}
-CASES = [
+CASES: list[tuple] = [
     (
         "NeMo RL, 8B, on-policy",
         EIGHT_B,

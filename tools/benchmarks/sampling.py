@@ -41,7 +41,11 @@ class SeedIsLength(Lengths):
 async def bare_client(pool: ServerPool, requests: list[tuple[np.ndarray, int]]) -> int:
     """One request for each response, all at once. Returns the prompt tokens that the server computed."""
     address = pool.servers[0].address
-    options = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout(), "raise_for_status": True}
+    options: dict = {
+        "connector": aiohttp.TCPConnector(limit=0),
+        "timeout": aiohttp.ClientTimeout(),
+        "raise_for_status": True,
+    }
     async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {address.key}"}, **options) as session:
 
         async def ask(prompt: np.ndarray, length: int) -> int:

@@ -47,7 +47,8 @@ def force_lengths(lengths: Lengths) -> None:
             return await unscripted(pool, server, sampling, version, prompts)
         written = [len(each.tokens) - prompt_tokens.setdefault(each.text, len(each.tokens)) for each in prompts]
         left = [lengths.of(prompt) - count for prompt, count in zip(prompts, written, strict=True)]
-        settings = [sampling | {"max_new_tokens": min(n, sampling["max_new_tokens"]), "ignore_eos": True} for n in left]
+        limits = [min(count, sampling["max_new_tokens"]) for count in left]
+        settings = [{**sampling, "max_new_tokens": limit, "ignore_eos": True} for limit in limits]
         body = {"input_ids": [p.tokens.tolist() for p in prompts], "sampling_params": settings, "return_logprob": True}
         completions = []
         for prompt, wanted, reply in zip(prompts, left, await server.call("generate", body), strict=True):

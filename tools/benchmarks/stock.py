@@ -5,6 +5,8 @@ It must be given samples that share no prefix.
 It is spared the entropy, the metrics and the pipeline schedule, which ours pays for.
 """
 
+from typing import Any
+
 import torch
 from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
@@ -26,7 +28,7 @@ def response_logprobs(logits: Tensor, positions: Tensor, targets: Tensor) -> Ten
 
 
 def stock_step(learner: Learner, samples: list[Sample]) -> float:
-    def logprobs(model: torch.nn.Module, batch: MicroBatch) -> Tensor:
+    def logprobs(model: Any, batch: MicroBatch) -> Tensor:
         logits = model(batch.tokens[None], None, None, packed_seq_params=packed_parameters(batch))[0]
         return response_logprobs(logits, batch.positions, batch.targets)
 

@@ -98,8 +98,8 @@ def group_prompts(groups: int, source: Sequence[str] = ()) -> list[list[np.ndarr
     """
     if source:
         config = make_config(f"data.train={source[0]}", f"train.questions_per_step={groups}")
-        questions = prompt_source(config, Path(source[1])).next()
-        return [[prompt.tokens for prompt in question.prompts] for question in questions]
+        batch = prompt_source(config, Path(source[1])).next()
+        return [[prompt.tokens for prompt in question.prompts] for question in batch]
     rng = np.random.default_rng(0)
     opening, asking, closing = (rng.integers(2**17, size=size) for size in (OPENING, ASKING, CLOSING))
     questions = [rng.integers(2**17, size=int(rng.lognormal(np.log(QUESTION), 0.65))) for _ in range(groups)]

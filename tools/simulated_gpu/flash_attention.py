@@ -24,7 +24,8 @@ def _attention(
         raise NotImplementedError("FlashAttention's stand-in takes only packed sequences, with no dropout.")
     require(key.shape == value.shape and key.shape[-1] == query.shape[-1], "the heads must have one size")
     left, right = (-1 if size is None else size for size in (window_size_left, window_size_right))
-    return PackedAttention(*inputs, query.shape[-1] ** -0.5 if scale is None else scale, (left, 0 if causal else right))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    return PackedAttention(*(*inputs, scale, (left, 0 if causal else right)))
 
 
 @kernel

@@ -81,6 +81,13 @@ def block_of(tensor: Tensor, device: int | None = None) -> Block | None:
     return block
 
 
+def dense_block(tensor: Tensor, device: int | None = None) -> Block:
+    """As `block_of`, for a tensor that must have memory."""
+    block = block_of(tensor, device)
+    assert block is not None, "a sparse or meta tensor"
+    return block
+
+
 def device_of(tensor: Tensor) -> int:
     block = block_of(tensor)
     return HOST if block is None else block.device

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
-from simulated_gpu.memory import HOST, block_of, tensors_in
+from simulated_gpu.memory import HOST, dense_block, tensors_in
 
 POINT_TO_POINT = ("send", "recv")
 # NCCL looks only at the sizes of these ones' tensors, and gloo at their shapes.
@@ -27,7 +27,7 @@ COLLECTIVES = (*POINT_TO_POINT, *FLAT, *OTHERS)
 # Any other method of a group that takes tensors is a collective that nothing here checks.
 TAKES_TENSORS = re.compile(r"\w+\(self: .*\bTensor\b")
 
-_coalescing: dict[dist.ProcessGroup, Works] = {}
+_coalescing: dict[dist.ProcessGroup, Any] = {}
 
 
 class Works(list):
@@ -43,7 +43,7 @@ def is_nccl(group: Any) -> bool:
 
 def _check(name: str, args: tuple) -> None:
     for tensor in tensors_in(args):
-        block = block_of(tensor)
+        block = dense_block(tensor)
         if block.device == HOST:
             raise RuntimeError(f"{name}: No backend type associated with device type cpu (this is an NCCL group)")
         if block.emptied:
@@ -90,7 +90,8 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
     NCCLConfig = dist.ProcessGroupNCCL.NCCLConfig
 
     def __init__(self, store: dist.Store, rank: int, size: int, options: Any = None) -> None:
-        super().__init__(store, rank, size, getattr(options, "_timeout", options) or c10d.default_pg_nccl_timeout)
+        timeout: Any = getattr(options, "_timeout", options) or c10d.default_pg_nccl_timeout
+        super().__init__(store, rank, size, timeout)
 
 
 def make_groups_on_gloo() -> None:
@@ -102,7 +103,11 @@ def make_groups_on_gloo() -> None:
         if "nccl" not in options["backend"]:
             return create(**options)
         # With CUDA first, the ranks meet under the same keys in the store as NCCL's would.
-        on_gloo = {"backend": dist.Backend("cuda:gloo,cpu:gloo"), "backend_options": None, "device_id": None}
+        on_gloo: dict[str, Any] = {
+            "backend": dist.Backend("cuda:gloo,cpu:gloo"),
+            "backend_options": None,
+            "device_id": None,
+        }
         group, store = create(**options | on_gloo)
         if group in c10d._world.pg_map:
             c10d._world.pg_map[group] = (options["backend"], store)
@@ -120,7 +125,7 @@ def install() -> None:
                 setattr(owner, name, _checked(name, method))
             elif TAKES_TENSORS.search(method.__doc__ or ""):
                 setattr(owner, name, _refused(name, method))
-    dist.ProcessGroupNCCL = ProcessGroupNCCL
+    dist.ProcessGroupNCCL = ProcessGroupNCCL  # type: ignore[misc]
     barrier = dist.ProcessGroup.barrier
 
     def barrier_on_host(group: dist.ProcessGroup, opts: Any = None) -> Any:

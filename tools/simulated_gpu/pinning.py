@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulated_gpu.memory import HOST, Block, block_of
+from simulated_gpu.memory import HOST, Block, block_of, dense_block
 
 ALREADY_REGISTERED, NOT_REGISTERED, INVALID_VALUE = 712, 713, 1
 
@@ -20,7 +20,7 @@ def synchronize(*_: Any, **__: Any) -> None:
 
 def copied_to_host(target: Tensor, non_blocking: bool) -> None:
     if non_blocking and is_pinned(target):
-        block_of(target).arrives_after = _synchronisations
+        dense_block(target).arrives_after = _synchronisations
     else:
         synchronize()
 

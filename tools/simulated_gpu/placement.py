@@ -1,6 +1,7 @@
 """Sees every torch call: puts its results on a device, and refuses inputs from two, as CUDA does."""
 
 import functools
+import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterable
@@ -16,6 +17,7 @@ from simulated_gpu.matmul import PRODUCTS
 from simulated_gpu.memory import (
     HOST,
     block_of,
+    dense_block,
     device_of,
     parse_device,
     place,
@@ -127,7 +129,7 @@ def create(function: Any, /, *args: Any, device: Any = None, pin_memory: bool | 
         result = result if shared == target else result.clone()
     adopt(result, target)
     if pin_memory:
-        block_of(result).pinned = True
+        dense_block(result).pinned = True
     return result
 
 
@@ -179,7 +181,7 @@ def move(tensor: Tensor, device: int, non_blocking: bool = False, copy: bool = F
         common_device(Tensor.to, [tensor])
     result = adopt(tensor.to(copy=copy or device != origin, **options), device)
     if device == HOST != origin:
-        block_of(result).pinned = non_blocking
+        dense_block(result).pinned = non_blocking
         pinning.copied_to_host(result, non_blocking)
     return result
 
@@ -223,7 +225,7 @@ def pin(_: Any, tensor: Tensor, /) -> Tensor:
         raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
     if not pinning.is_pinned(tensor):
         tensor = tensor.clone()
-        block_of(tensor, HOST).pinned = True
+        dense_block(tensor, HOST).pinned = True
     return tensor
 
 
@@ -241,12 +243,12 @@ def read(function: Any, /, *args: Any) -> Any:
     return function(*args)
 
 
-@handles(Tensor.grad.__get__)
+@handles(inspect.getattr_static(Tensor, "grad").__get__)
 def gradient(getter: Any, tensor: Tensor, /) -> Tensor | None:
     return adopt(getter(tensor), device_of(tensor))
 
 
-@handles(Tensor.grad.__set__)
+@handles(inspect.getattr_static(Tensor, "grad").__set__)
 def set_gradient(setter: Any, tensor: Tensor, grad: Tensor | None, /) -> None:
     if grad is not None and device_of(grad) != device_of(tensor):
         raise RuntimeError("attempting to assign a gradient on one device to a tensor on another")

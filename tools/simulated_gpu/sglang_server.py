@@ -84,8 +84,11 @@ def _absent_kernels() -> ModuleType:
 
 
 def _adapt_torch() -> None:
+    import torch
+
     from simulated_gpu import ipc, nccl
 
+    torch.get_device_module = lambda device=None: torch.cpu
     ipc.accept_handles()
     nccl.make_groups_on_gloo()
 
@@ -98,7 +101,8 @@ def _refuse_work_while_asleep() -> None:
     from sglang.srt.utils.torch_memory_saver_adapter import _TorchMemorySaverAdapterNoop as Saver
 
     runner = sys.modules["sglang.srt.model_executor.model_runner"].ModelRunner
-    forward, released = runner.forward, set()
+    forward = runner.forward
+    released: set[str] = set()
 
     @functools.wraps(forward)
     def forward_if_awake(*args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from simulated_gpu.memory import block_of, place, tensors_in, thread, torch_device
+from simulated_gpu.memory import dense_block, place, tensors_in, thread, torch_device
 
 
 def require(condition: Any, message: str) -> None:
@@ -27,7 +27,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         with torch._C.DisableTorchFunction(), torch.no_grad():
             gpu = thread.current_gpu
             for tensor in tensors_in((*args, *kwargs.values())):
-                block = block_of(tensor)
+                block = dense_block(tensor)
                 if tensor.numel() and (block.device != gpu or block.emptied):
                     problem = "whose storage was freed" if block.emptied else f"on {torch_device(block.device)}"
                     raise RuntimeError(f"Simulated kernel: {function.__name__} on cuda:{gpu} got a tensor {problem}")

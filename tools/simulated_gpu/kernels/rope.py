@@ -16,6 +16,7 @@ def _positions(tensor: Tensor, starts: Tensor | None, layout: int, offsets: Tens
     formats = sys.modules["transformer_engine_torch"].NVTE_QKV_Format
     if layout == formats.NVTE_THD:
         require(tensor.dim() == 3 and offsets is not None, "packed RoPE takes a 3-D tensor and offsets")
+        assert offsets is not None
         require(offsets.dtype == torch.int32 and offsets[-1] == len(tensor), "the offsets must be int32, and cover it")
         first = offsets[:-1] if starts is None else offsets[:-1] - starts
         return torch.arange(len(tensor)) - first.repeat_interleave(offsets.diff())

@@ -2,13 +2,14 @@
 
 from enum import IntEnum
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
 __all__ = ["DType", "FP8BwdTensors", "FP8FwdTensors", "FP8TensorMeta", "get_cublasLt_version", "get_cudnn_version"]
 
 
-def _enumeration(name: str, members: str | list[str]) -> type[IntEnum]:
+def _enumeration(name: str, members: str | list[str]) -> Any:
     return IntEnum(name, members, start=0)
 
 
