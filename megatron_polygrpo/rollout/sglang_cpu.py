@@ -37,6 +37,7 @@ def install() -> None:
     import torch
     from sglang.srt.configs import update_config
 
-    torch.get_device_module = lambda device=None: torch.cpu  # a CUDA build names CUDA even where there is none
+    # A CUDA build names CUDA even where there is none.
+    torch.get_device_module = lambda device=None: torch.cpu  # type: ignore[assignment]
     # It would pad the model for the absent kernels. Unpadded, each rank holds what it would on a GPU.
     update_config.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_: model_config

@@ -62,5 +62,5 @@ for name, model, changes, settings, lengths, phase, published in CASES:
     config = for_cluster(apply_overrides(Config(), settings.split()))
     arch, card = dataclasses.replace(read_architecture(next(shapes.rglob(model))), **changes), CARDS[config.cluster.gpu]
     cache = sampler_memory(config, arch, card.memory).kv_cache
-    planned = getattr(step_seconds(config, arch, card, Work(*lengths, tied=0, shared=0), cache), phase)
+    planned = getattr(step_seconds(config, arch, card, Work(*lengths)._replace(tied=0, shared=0), cache), phase)
     print(f"| {name} | {published:g} s | {planned:.0f} s | {planned / published - 1:+.0%} |")

@@ -25,7 +25,8 @@ def _attention(
     require(key.shape == value.shape and key.shape[-1] == query.shape[-1], "the heads must have one size")
     left, right = (-1 if size is None else size for size in (window_size_left, window_size_right))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    return PackedAttention(*(*inputs, scale, (left, 0 if causal else right)))
+    arguments: list[Any] = [*inputs, scale, (left, 0 if causal else right)]
+    return PackedAttention(*arguments)
 
 
 @kernel
