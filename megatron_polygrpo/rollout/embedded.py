@@ -23,6 +23,7 @@ from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.models.checksum import checksum
 from megatron_polygrpo.rollout.drawing import draw_tokens
 from megatron_polygrpo.rollout.kv_cache import DecodingCache, Prefill
+from megatron_polygrpo.rollout.packed_linear import pack_large_projections
 from megatron_polygrpo.rollout.sampler import Bucket, each_limit
 
 PREFILL_TOKENS = 1024  # in one pass: enough to make up for reading the weights
@@ -42,7 +43,8 @@ class EmbeddedSampler:
         self, config: Config, folder: Path, stop_ids: Sequence[int], stop_strings: StopStrings | None = None
     ) -> None:
         self.concurrency = concurrency(config)
-        self.stop_ids, self.stop_strings = set(stop_ids), stop_strings or StopStrings()
+        self.stop_ids = set(stop_ids)
+        self.stop_strings = stop_strings or StopStrings()
         self.device = torch.device(config.run.device)
         if self.device.type == "cuda":
             self.device = torch.device("cuda", torch.cuda.current_device())
@@ -51,6 +53,7 @@ class EmbeddedSampler:
                 AutoConfig.from_pretrained(folder), dtype=config.train.dtype, attn_implementation="polygrpo"
             )
         self.model.eval().requires_grad_(False).tie_weights()
+        pack_large_projections(self.model)
         self.worker = ThreadPoolExecutor(1, "sampler")
         self.closed = threading.Event()
 

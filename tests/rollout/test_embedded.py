@@ -14,6 +14,7 @@ from megatron_polygrpo.config.reading import apply_overrides
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.rollout import embedded, kv_cache
 from megatron_polygrpo.rollout.drawing import draw_tokens
+from megatron_polygrpo.rollout.packed_linear import PackedLinear, pack_large_projections
 from tests import tiny
 from tests.learner import reference
 
@@ -113,3 +114,13 @@ def test_a_device_context_still_holds_once_megatron_is_adapted_to_the_cpu():
     program += "with torch.device('meta'): print(torch.tensor([]).device, torch.zeros(1).device)"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout.split() == ["meta", "meta"], result.stderr
+
+
+def test_a_packed_projection_follows_each_new_weight():
+    model, hidden = torch.nn.Sequential(torch.nn.Linear(256, 256)).requires_grad_(False), torch.randn(3, 5, 256)
+    pack_large_projections(model)
+    assert isinstance(model[0], PackedLinear) or not torch.backends.mkldnn.is_available()
+    for _ in range(2):
+        model.get_parameter("0.weight").copy_(torch.randn(256, 256) / 16)
+        with torch.inference_mode():
+            torch.testing.assert_close(model(hidden), hidden @ model[0].weight.T + model[0].bias)
