@@ -8,9 +8,9 @@ import numpy as np
 from megatron_polygrpo.analysis.likeness import marked_unlike, prompt_differences, refuse_unlike, sampling_differences
 from megatron_polygrpo.base.errors import UserError, require
 from megatron_polygrpo.base.run_folder import RunFolder
-from megatron_polygrpo.evaluation.benchmark_tables import LEGEND
+from megatron_polygrpo.evaluation.benchmark_tables import IN_LANGUAGE_NOTE, LEGEND
 from megatron_polygrpo.evaluation.folder import current_evaluation, newest_finished
-from megatron_polygrpo.evaluation.scores import MEASURES, Scores
+from megatron_polygrpo.evaluation.scores import Scores
 from megatron_polygrpo.evaluation.statistics import Estimate, across_seeds, difference
 from megatron_polygrpo.evaluation.tables import Cell, Table
 
@@ -41,7 +41,7 @@ def comparison_tables(folders: Sequence[Path], allow_unlike: bool = False) -> li
 
 
 def results_tables(models: Models) -> list[Table]:
-    """For each benchmark that all have, strictly and leniently: a row for each model and a column for each language."""
+    """For each benchmark that all have, and each measure: a row for each model and a column for each language."""
     (base_name, (base,)), (_, others), *_ = models
     over = f"across {len(others)} seeds" if others[1:] else "over problems"
     note = f"The gain is in the mean of all languages, over {base_name}, with a 95% interval {over}."
@@ -49,8 +49,12 @@ def results_tables(models: Models) -> list[Table]:
     return [
         Table(f"results-{name}-{measure}", f"{name}: {measure} accuracy (%)", _results(models, name, measure), note)
         for name in shared
-        for measure in MEASURES
+        for measure in shared_measures([scores for _, seeds in models for scores in seeds], name, "all")
     ]
+
+
+def shared_measures(evaluations: Sequence[Scores], benchmark: str, languages: str) -> list[str]:
+    return min((scores.measures(benchmark, languages) for scores in evaluations), key=len)
 
 
 def by_seed(seeds: Sequence[Scores], benchmark: str, languages: str, measure: str) -> np.ndarray:
@@ -86,12 +90,13 @@ def _check_pairs(a: Scores, b: Scores) -> None:
 def _paired_table(name: str, title: str, a: Scores, b: Scores) -> Table:
     rows: list[dict[str, Cell]] = []
     for benchmark, mean in a.means():
-        for measure in MEASURES if benchmark in b.weights else ():
+        for measure in shared_measures([a, b], benchmark, mean) if benchmark in b.weights else ():
             before, after = (Estimate(scores.mean(benchmark, mean, measure)) for scores in (a, b))
             change, p = _paired(a, b, benchmark, mean, measure)
             row: dict[str, Cell] = {"benchmark": benchmark, "language": mean, "accuracy": measure}
             rows.append(row | {"A": before, "B": after, "B - A": change, "p": p})
-    notes = [LEGEND, "Each p stands alone. It speaks of these two models; `polygrpo study` tests a method over seeds."]
+    notes = [LEGEND, IN_LANGUAGE_NOTE]
+    notes.append("Each p stands alone. It speaks of these two models; `polygrpo study` tests a method over seeds.")
     if unshared := a.record["questions"].keys() ^ b.record["questions"].keys():
         notes.append(f"Left out, since only one has it: {', '.join(sorted(unshared))}.")
     if rounding := [key for key in _ROUNDING if a.record["settings"].get(key) != b.record["settings"].get(key)]:

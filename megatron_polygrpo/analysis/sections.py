@@ -11,6 +11,7 @@ from megatron_polygrpo.analysis.plots import Plot, curves, heat_map, intervals, 
 from megatron_polygrpo.base.files import read_json
 from megatron_polygrpo.evaluation.benchmark_tables import benchmark_tables
 from megatron_polygrpo.evaluation.folder import LENS
+from megatron_polygrpo.evaluation.measures import measure_tables
 from megatron_polygrpo.evaluation.scores import MEASURES, Scores
 from megatron_polygrpo.evaluation.statistics import Estimate
 from megatron_polygrpo.evaluation.tables import Cell, Table
@@ -78,7 +79,7 @@ def evaluation_sections(folder: Path) -> Iterator[Section]:
             ]
         title = "The Polyglot Thinking Experiment"
     else:
-        tables = benchmark_tables(scores)
+        tables = [*benchmark_tables(scores), *measure_tables(scores)]
         title = "Benchmarks"
         columns = [column for column in tables[0].columns if column.startswith(MEASURES)]
         plots = [intervals(name, tables[0], "language", columns, benchmark=name) for name in scores.record["questions"]]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from megatron_polygrpo.analysis.comparison import by_seed, results_tables
+from megatron_polygrpo.analysis.comparison import by_seed, results_tables, shared_measures
 from megatron_polygrpo.analysis.likeness import (
     marked_unlike,
     prompt_differences,
@@ -13,8 +13,8 @@ from megatron_polygrpo.analysis.likeness import (
 from megatron_polygrpo.analysis.study import BASE, Study
 from megatron_polygrpo.base.errors import require
 from megatron_polygrpo.base.files import read_json_lines
-from megatron_polygrpo.evaluation.benchmark_tables import overlap_note
-from megatron_polygrpo.evaluation.scores import MEASURES, Scores
+from megatron_polygrpo.evaluation.benchmark_tables import IN_LANGUAGE_NOTE, overlap_note
+from megatron_polygrpo.evaluation.scores import Scores
 from megatron_polygrpo.evaluation.statistics import across_seeds, holm, seed_p_value
 from megatron_polygrpo.evaluation.tables import Cell, Table
 
@@ -39,10 +39,11 @@ def study_tables(study: Study, allow_unlike: bool = False) -> list[Table]:
     leads: list[dict[str, Cell]] = []
     for benchmark, languages in (pair for pair in base.means() if pair[1] in ("en", "all")):
         where: dict[str, Cell] = {"benchmark": benchmark, "language": languages}
+        measures = shared_measures(evaluations, benchmark, languages)
         for arm, seeds in models:
-            figures = {measure: across_seeds(by_seed(seeds, benchmark, languages, measure)) for measure in MEASURES}
+            figures = {measure: across_seeds(by_seed(seeds, benchmark, languages, measure)) for measure in measures}
             means.append({**where, "arm": arm, **figures, **tokens.get(arm, {})})
-        leads += [where | lead for lead in _leads(scores, benchmark, languages)]
+        leads += [where | lead for lead in _leads(scores, benchmark, languages, measures)]
     note = "In points, paired by seed, with 95% intervals. Only p has Holm's correction for the number of arms."
     tables = [
         Table("study", f"The study in {study.folder}", means, _note(study, base, scores)),
@@ -52,10 +53,12 @@ def study_tables(study: Study, allow_unlike: bool = False) -> list[Table]:
     return marked_unlike(tables, sorted(set(unlike)))
 
 
-def _leads(scores: Mapping[str, Sequence[Scores]], benchmark: str, languages: str) -> Iterator[dict[str, Cell]]:
+def _leads(
+    scores: Mapping[str, Sequence[Scores]], benchmark: str, languages: str, measures: Sequence[str]
+) -> Iterator[dict[str, Cell]]:
     """The first arm against each other, on the row of whichever is ahead."""
     first, *others = scores
-    for measure in MEASURES:
+    for measure in measures:
         figures = {arm: by_seed(seeds, benchmark, languages, measure) for arm, seeds in scores.items()}
         p_values = holm([seed_p_value(figures[first] - figures[other]) for other in others])
         for other, p in zip(others, p_values, strict=True):
@@ -67,6 +70,7 @@ def _leads(scores: Mapping[str, Sequence[Scores]], benchmark: str, languages: st
 def _note(study: Study, base: Scores, scores: Mapping[str, Sequence[Scores]]) -> str:
     notes = [
         f"In %, with 95% intervals across {len(study.seeds)} seeds; none where all seeds agree. Tokens are per run.",
+        IN_LANGUAGE_NOTE,
         overlap_note(base),
     ]
     if others := [arm for arm, seeds in scores.items() if prompt_differences([base, *seeds])]:

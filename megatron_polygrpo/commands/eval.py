@@ -15,6 +15,7 @@ def run(args: Namespace) -> None:
     check_settings(args.extras)
 
     from megatron_polygrpo.evaluation.benchmark_tables import benchmark_tables
+    from megatron_polygrpo.evaluation.measures import measure_tables
     from megatron_polygrpo.evaluation.scores import Scores
     from megatron_polygrpo.evaluation.standalone import Evaluation
     from megatron_polygrpo.evaluation.target import find_run, run_settings
@@ -22,6 +23,6 @@ def run(args: Namespace) -> None:
     evaluation = Evaluation(args.model, run_settings(find_run(args.model)), args.extras)
     folder = evaluation.run(evaluation.benchmarks(), "eval", args.out, args.lens)
     scores = Scores(folder)
-    present(benchmark_tables(scores), folder / "tables", quietly=args.json)
+    present([*benchmark_tables(scores), *measure_tables(scores)], folder / "tables", quietly=args.json)
     if args.json:
         print(json.dumps({"folder": str(folder), "metrics": scores.metrics()}))

@@ -1,18 +1,19 @@
 """The tables of `polygrpo eval`."""
 
-from megatron_polygrpo.evaluation.scores import Scores
+from megatron_polygrpo.evaluation.scores import IN_LANGUAGE, Scores
 from megatron_polygrpo.evaluation.statistics import Estimate, accuracy
 from megatron_polygrpo.evaluation.tables import Cell, Table
 
 LEGEND = (
     "In %, with 95% intervals over problems. Strict needs the answer where the prompt asks for it; lenient does not."
 )
+IN_LANGUAGE_NOTE = "In-language: leniently right, and written in the question's language."
 
 
 def benchmark_tables(scores: Scores) -> list[Table]:
     by_language = [_row(scores, name, code) for name in scores.weights for code in scores.languages(name)]
     means = [_row(scores, name, mean) for name, mean in scores.means()]
-    notes = [LEGEND, "As question: written in the question's language.", overlap_note(scores)]
+    notes = [LEGEND, f"As question: written in the question's language. {IN_LANGUAGE_NOTE}", overlap_note(scores)]
     if english := [name for name in scores.record["questions"] if scores.languages(name) == ["en"]]:
         notes.append(f"In English only, also where it counts towards all: {', '.join(english)}.")
     if failed := scores.responses["grading_failed"].sum():
@@ -42,4 +43,6 @@ def _row(scores: Scores, benchmark: str, languages: str) -> dict[str, Cell]:
     for name in ("format", "too_short", "truncated"):
         row[name.replace("_", " ")] = Estimate(scores.mean(benchmark, languages, name))
     row["as question"] = scores.obeyed(benchmark, languages)
+    in_language = scores.strata(benchmark, languages, IN_LANGUAGE)
+    row[IN_LANGUAGE] = accuracy(in_language) if in_language else "unmeasured"
     return row | {"tokens": round(scores.mean(benchmark, languages, "tokens"))}

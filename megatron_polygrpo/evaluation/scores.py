@@ -17,6 +17,7 @@ from megatron_polygrpo.evaluation.statistics import Estimate, Strata, weighted_m
 
 MEANS = ("en", "all", "high-resource", "low-resource")
 MEASURES = ("strict", "lenient")  # of accuracy
+IN_LANGUAGE = "in-language"  # leniently right, and written in the question's language
 RATES = (*MEASURES, "format", "too_short", "truncated")
 _KEYS = ("condition", "benchmark", "problem", "question_language", "language", "written_in")
 
@@ -39,9 +40,12 @@ class Scores:
         expected = self.record["responses"]
         require(len(rows) == expected, f"{folder / RESPONSES} has {len(rows)} responses, and should have {expected}.")
         self.responses = pd.DataFrame(rows, columns=[*columns, "obeyed"]).fillna({"language": "free"})
+        self.responses[IN_LANGUAGE] = self.responses["lenient"] * self.responses["obeyed"]
         self.high_resource = self.record.get("high_resource", EvalConfig().high_resource)
         questions = self.responses.groupby(["benchmark", "problem", "question_language"])
-        means = questions[[*measures, "obeyed"]].mean().assign(passed=questions["strict"].max().astype(float))
+        means = (
+            questions[[*measures, "obeyed", IN_LANGUAGE]].mean().assign(passed=questions["strict"].max().astype(float))
+        )
         # For each benchmark: a row for each problem, and a column for each measure and language.
         self._grids = {name: means.loc[name].unstack() for name in self.record["questions"]}
         self.weights = {name: {name: 1} for name in self._grids}
@@ -57,7 +61,7 @@ class Scores:
 
     def metrics(self) -> dict[str, float]:
         """Named as mgsm/strict/de and mgsm/lenient/all."""
-        measures = ["strict", "lenient", "truncated", "too_short"]
+        measures = ["strict", "lenient", IN_LANGUAGE, "truncated", "too_short"]
         measures += ["passed"] if self.record["settings"]["eval.samples"] > 1 else []
         return {
             f"{benchmark}/{measure}/{languages}": weighted_mean(strata)
@@ -67,17 +71,24 @@ class Scores:
             if (strata := self.strata(benchmark, languages, measure))
         }
 
+    def measures(self, benchmark: str, languages: str) -> list[str]:
+        """Those of accuracy that can be told for these languages."""
+        return [measure for measure in (*MEASURES, IN_LANGUAGE) if self.strata(benchmark, languages, measure)]
+
     def mean(self, benchmark: str, languages: str, measure: str) -> float:
         return weighted_mean(self.strata(benchmark, languages, measure))
 
     def strata(self, benchmark: str, languages: str, measure: str) -> Strata:
-        """Each problem's mean over one language or one of the MEANS. Empty if a part has no such language."""
+        """Each problem's mean over one language or one of the MEANS.
+
+        Empty if a part has no such language, or if the measure needs a language that the detector does not know.
+        """
         weights = self.weights[benchmark]
         strata = []
         for part, weight in weights.items():
             grid = self._grids[part][measure]
             chosen = [code for code in grid if languages in (code, "all", self._resources(code))]
-            if not chosen:
+            if not chosen or grid[chosen].isna().to_numpy().any():
                 return []
             strata.append((weight / sum(weights.values()), grid[chosen].to_numpy().mean(1)))
         return strata

@@ -23,8 +23,14 @@ def is_leniently_right(problem: Problem, response: Response) -> bool:
     """The grader's verdict, which accepts a box too; where nothing is marked, the last value or choice written."""
     if response.grade.extracted is not None or response.completion.truncated:  # a cut response concludes nothing
         return response.grade.correct
-    pattern = _CHOICE if _CHOICE.fullmatch(problem.answer) else _FORMULA_OR_NUMBER
     text = split_thinking(response.text, response.prompt.text)[1] if response.prompt.style == "r1" else response.text
-    written = pattern.findall(text[-_TAIL:])
+    written = last_value(text, problem.answer)
     languages = tuple(language for language in (response.prompt.language, problem.language) if language)
-    return bool(written and is_gold(written[-1], problem.answer, languages))
+    return bool(written and is_gold(written, problem.answer, languages))
+
+
+def last_value(text: str, gold: str) -> str | None:
+    """The gold only says whether to look for a choice's letter."""
+    pattern = _CHOICE if _CHOICE.fullmatch(gold) else _FORMULA_OR_NUMBER
+    written = pattern.findall(text[-_TAIL:])
+    return written[-1] if written else None

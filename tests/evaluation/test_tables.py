@@ -70,7 +70,7 @@ def test_several_models_are_rows_and_languages_are_columns(tmp_path, capsys):
     folders = [write_evaluation(tmp_path / name, graded("mgsm", 40, **right[name]) + extra[name]) for name in right]
     main(["compare", *map(str, folders), "--out", str(tmp_path / "out")])
     assert "A is base; B is worse" in capsys.readouterr().out
-    names = {"comparison", "comparison-2", "results-mgsm-strict", "results-mgsm-lenient"}
+    names = {"comparison", "comparison-2", "results-mgsm-strict", "results-mgsm-lenient", "results-mgsm-in-language"}
     assert {path.stem for path in (tmp_path / "out").iterdir()} == names
     lines = (tmp_path / "out" / "results-mgsm-strict.csv").read_text("utf-8-sig").splitlines()
     assert [line.split(",")[:5] for line in lines] == [
@@ -120,7 +120,7 @@ def test_the_best_language_is_scored_on_problems_that_did_not_choose_it(tmp_path
 def test_a_study_pairs_its_seeds_and_corrects_for_its_arms(tmp_path):
     right = {"polygrpo": [60, 70, 80], "grpo-english": [55, 64, 76], "gspo": [62, 69, 80]}
     study = Study(write_study(tmp_path, right))
-    table, leads, results, _ = study_tables(study)
+    table, leads, results, *_ = study_tables(study)
     ahead, behind = (find(leads, language="all", accuracy="strict", arm=arm) for arm in ("polygrpo", "gspo"))
     assert (ahead["over"], behind["over"]) == ("grpo-english", "polygrpo")
     test = stats.ttest_rel(right["polygrpo"], right["grpo-english"])
@@ -179,7 +179,7 @@ def test_unlike_evaluations_are_refused_or_marked_in_every_file(tmp_path, capsys
     assert f"differ in {key}" in capsys.readouterr().err and not (tmp_path / "out").exists()
     main([*words, "--allow-unlike"])
     texts = [path.read_text().replace("\\", "") for path in (tmp_path / "out").iterdir()]
-    assert len(texts) == 9 and all("NOT alike in" in text and key in text for text in texts)
+    assert len(texts) == 12 and all("NOT alike in" in text and key in text for text in texts)
 
 
 def test_a_study_with_a_continued_or_changed_run_is_refused_or_marked(tmp_path):
