@@ -29,8 +29,8 @@ job_id=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job_id=${job_id:-$SLURM_JOB_ID}
 tasks=(srun --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1)
 
-progress() { ls "$run/checkpoints"; cat "$run"/eval/*/responses.jsonl "$run"/../../base/responses.jsonl | wc -l; } 2>/dev/null
-at_start=$(progress)
+export POLYGRPO_PROGRESS=$run/.progress # made when a checkpoint or an answer has been saved
+rm -f "$POLYGRPO_PROGRESS"
 out_of_time=
 trap 'out_of_time=1' USR1 # the time limit is near
 trap 'out_of_time=${out_of_time:-}' TERM # on preemption the tasks get it too, and save
@@ -54,7 +54,7 @@ if ((status == 0 && ${#afterwards[@]})); then
 fi
 ((status)) || exit 0
 job=$(scontrol show job "$job_id")
-if [[ $out_of_time && $(progress) == "$at_start" ]]; then
+if [[ $out_of_time && ! -e $POLYGRPO_PROGRESS ]]; then
   echo "polygrpo: the time limit came before any new checkpoint or answer, so the job is not requeued. Raise it." >&2
 elif [[ $job == *JobState=RUNNING* && ($out_of_time || $status == 75 || $job == *PreemptTime=2*) ]]; then
   echo "polygrpo: requeueing; the run resumes from its newest checkpoint." >&2

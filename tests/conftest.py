@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from hypothesis import settings
 from tests.gpu.cards import gpus
 from tests.sglang_envs import unavailable
 
+# The tests' own process never uses a GPU, and Megatron would choose these on being imported.
+sys.modules.update(dict.fromkeys(["transformer_engine", "apex"]))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # The models are tiny, and idle threads would spin on the cores that other ranks need.

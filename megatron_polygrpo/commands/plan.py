@@ -11,14 +11,15 @@ from megatron_polygrpo.base.errors import require
 from megatron_polygrpo.base.files import read_json_lines
 from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.commands._arguments import add_config, read_config
+from megatron_polygrpo.config.cards import GIB
 from megatron_polygrpo.config.resolve import replicas
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.models.locate import find_architecture
-from megatron_polygrpo.planning.cards import GIB
 from megatron_polygrpo.planning.plan import Plan, for_cluster, make_plan, propose
 from megatron_polygrpo.planning.timing import Work, assumed_work
 
 ASSUMED = "assumed"
+PHASES = ("sample", "learn", "publish", "offload")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -125,7 +126,11 @@ def _summary(config: Config, plan: Plan) -> dict[str, Any]:
         "checkpoint_gib": gib(plan.checkpoint),
         "disk_gib": gib(plan.disk),
         "seconds_per_step": round(plan.seconds.step, 1),
-        "seconds": {name: round(getattr(plan.seconds, name), 1) for name in ("sample", "learn", "publish", "offload")},
+        "seconds": {name: round(getattr(plan.seconds, name), 1) for name in PHASES},
+        "stock_seconds_per_step": round(plan.stock.step, 1),
+        "stock_seconds": {name: round(getattr(plan.stock, name), 1) for name in PHASES},
+        "rounds": plan.rounds,
+        "publish_gib": gib(plan.publish_bytes),
         "batches_per_step": round(plan.batches, 2),
         "steps": plan.steps,
         "gpu_hours": plan.steps and round(plan.steps * plan.seconds.step * gpus / 3600, 1),
@@ -169,6 +174,10 @@ def _describe(config: Config, plan: dict[str, Any], work: Work) -> str:
         "Step": f"about {plan['seconds_per_step']:.0f} s ({parts(plan['seconds'])}), with prompts of "
         f"{work.prompt_tokens} tokens, responses of {work.response_tokens} "
         f"and {work.tied:.0%} of groups tied{refills}",
+        "Waiting": f"for {plan['rounds']:,} rounds of decoding, and for {plan['publish_gib']:.1f} GiB of weights "
+        "to reach a rank",
+        "Stock": f"about {plan['stock_seconds_per_step']:.0f} s a step by the same estimate "
+        f"({parts(plan['stock_seconds'])})",
         "Lengths": lengths,
         "Run": hours,
     }

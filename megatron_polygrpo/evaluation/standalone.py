@@ -4,8 +4,9 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_polygrpo.base.errors import SamplerLost, UserError, require
+from megatron_polygrpo.base.errors import UserError, require
 from megatron_polygrpo.base.languages import language_tag
+from megatron_polygrpo.base.progress import note_saved_work
 from megatron_polygrpo.config.prompt_checks import check_asks_for_language
 from megatron_polygrpo.config.settings import Config, DataConfig
 from megatron_polygrpo.data.problems import load_problems
@@ -93,10 +94,10 @@ def _answer_despite_losses(evaluator: Evaluator, folder: Path, sampler: Sampler)
         requests = evaluator.unanswered(folder)
         try:
             evaluator.answer(folder, requests, sampler)
-        except SamplerLost:
+        finally:
             if len(evaluator.unanswered(folder)) < len(requests):
                 recovery.note_progress()
-            raise
+                note_saved_work()
 
     recovery.run(answer_the_rest)
 

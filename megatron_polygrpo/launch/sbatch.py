@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_polygrpo.base.errors import require
+from megatron_polygrpo.config.cards import GIB
 from megatron_polygrpo.config.reading import as_overrides
 from megatron_polygrpo.config.settings import ClusterConfig, Config
 from megatron_polygrpo.distributed.processes import POLYGRPO
-from megatron_polygrpo.planning.cards import GIB
 from megatron_polygrpo.planning.plan import Plan
 
 BODY = Path(__file__).with_name("job.sh")

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from megatron_polygrpo.base.files import read_json_lines
 from megatron_polygrpo.base.run_folder import RunFolder, step_name
+from megatron_polygrpo.config.cards import GIB
 from megatron_polygrpo.config.reading import apply_overrides
 from megatron_polygrpo.config.resolve import replicas, starts_servers
 from megatron_polygrpo.config.settings import Config
@@ -21,7 +22,6 @@ from megatron_polygrpo.models.checkpoint_format import Checkpoint, moment_name
 from megatron_polygrpo.models.locate import Model, locate_model
 from megatron_polygrpo.models.pieces import read_tensor
 from megatron_polygrpo.models.weight_map import trained_weights
-from megatron_polygrpo.planning.cards import GIB
 from megatron_polygrpo.planning.memory import worst_stage
 
 

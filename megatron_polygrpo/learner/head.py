@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_polygrpo.planning.memory import HEAD_CHUNK_TOKENS
+from megatron_polygrpo.learner.limits import HEAD_CHUNK_TOKENS
 
 # Given a chunk's log-probs and its place among the tokens, the loss's derivative by each.
 LogprobGrad = Callable[[Tensor, slice], Tensor]

@@ -18,9 +18,9 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
+from megatron_polygrpo.config.cards import HOPPER
 from megatron_polygrpo.learner.cpu_layers import Norm, NormLinear, PackedAttention
 from megatron_polygrpo.learner.shared_prefix import SharedPrefixAttention
-from megatron_polygrpo.planning.cards import HOPPER
 
 CAUSAL = (-1, 0)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_polygrpo.base.errors import RunError
-from megatron_polygrpo.planning.cards import GIB
+from megatron_polygrpo.config.cards import GIB
 
 ALIGNMENT = 256
 

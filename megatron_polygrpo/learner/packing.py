@@ -14,7 +14,7 @@ from megatron_polygrpo.algorithm.loss import LossInputs, token_weight
 from megatron_polygrpo.base.prefix_tree import PrefixTree, common_length, prefix_order
 from megatron_polygrpo.base.records import Sample
 from megatron_polygrpo.config.settings import MethodConfig
-from megatron_polygrpo.planning.memory import MAX_REPEATS
+from megatron_polygrpo.learner.limits import MAX_REPEATS
 
 WORTH_SHARING = 1.02  # whole groups make bins less even, which a smaller saving would not repay
 

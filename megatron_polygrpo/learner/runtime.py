@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from megatron_polygrpo.base.errors import UserError
+from megatron_polygrpo.config.cards import precision_problem
 from megatron_polygrpo.config.settings import TrainConfig
 from megatron_polygrpo.learner import cpu
-from megatron_polygrpo.planning.cards import precision_problem
 
 # By the start of a package's name: the variable by which Transformer Engine finds it, and its folder.
 CUDA_PACKAGES = {
@@ -24,6 +24,7 @@ CUDA_PACKAGES = {
 
 def prepare(device: str, train: TrainConfig) -> None:
     warnings.filterwarnings("ignore", module=r"megatron\..*|transformer_engine\..*")
+    warnings.filterwarnings("ignore", category=SyntaxWarning, module=r".*/(megatron|transformer_engine)/")
     warnings.filterwarnings("ignore", message=".*was called without `pg_collection`")
     for noisy in ("megatron", "torch.utils.cpp_extension"):
         logging.getLogger(noisy).setLevel(logging.ERROR)

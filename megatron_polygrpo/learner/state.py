@@ -1,9 +1,8 @@
 """The learner's tensors as the outside sees them: pieces for a checkpoint, whole tensors for a sampler."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -17,7 +16,6 @@ from megatron_polygrpo.models.architecture import stage_layers
 from megatron_polygrpo.models.checkpoint_format import moment_name
 from megatron_polygrpo.models.pieces import Piece, WeightSource, pieces
 from megatron_polygrpo.models.weight_map import Weight, home_stage, weight_map
-from megatron_polygrpo.planning.memory import offloaded
 
 
 class LearnerState:
@@ -26,6 +24,7 @@ class LearnerState:
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
         self.asleep = False
+        self.host_copies: list[HostCopy] | None = None  # made at the first sleep
         self.gathered_bytes = 0  # that `gather` has had from other ranks
         self.dtype: torch.dtype = getattr(torch, learner.config.train.dtype)
         self.tp = learner.config.parallel.tp
@@ -104,8 +103,10 @@ class LearnerState:
         source.verify()
         learner.optimizer.set_updates(updates or 0)
 
-    def sleep(self) -> None:
-        """Leaves a sampler as much of the GPU as its cache needs. It can still publish and be saved."""
+    def sleep(self, offloaded: Collection[str] = ()) -> None:
+        """Frees the gradients, and moves the named parts to the host. It can still publish and be saved."""
+        if self.host_copies is None:
+            self.host_copies = list(self._make_host_copies(offloaded))
         if not self.asleep:
             self.asleep = True
             for host_copy in self.host_copies:
@@ -115,20 +116,15 @@ class LearnerState:
     def wake(self) -> None:
         if self.asleep:
             self.asleep = False
-            for host_copy in self.host_copies:
+            for host_copy in self.host_copies or []:
                 host_copy.restore()
             self.learner.ddp.restore_grad_buffers()
 
-    @cached_property
-    def host_copies(self) -> list[HostCopy]:
-        learner, copies = self.learner, []
-        if learner.device.type == "cuda":
-            parts = offloaded(learner.config, learner.arch, torch.cuda.get_device_properties(0).total_memory)
-            if "reference" in parts and learner.reference is not None:
-                copies.append(HostCopy(list(learner.reference.parameters()), constant=True))
-            if "optimizer" in parts and (tensors := learner.optimizer.tensors()):
-                copies.append(HostCopy(tensors, constant=False))
-        return copies
+    def _make_host_copies(self, parts: Collection[str]) -> Iterator[HostCopy]:
+        if "reference" in parts and self.learner.reference is not None:
+            yield HostCopy(list(self.learner.reference.parameters()), constant=True)
+        if "optimizer" in parts and (tensors := self.learner.optimizer.tensors()):
+            yield HostCopy(tensors, constant=False)
 
     @property
     def in_first_replica(self) -> bool:

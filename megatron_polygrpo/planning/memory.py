@@ -4,17 +4,15 @@ import math
 from functools import cache
 from typing import NamedTuple
 
+from megatron_polygrpo.config.cards import GIB
 from megatron_polygrpo.config.resolve import colocated, concurrency, replicas, starts_servers
 from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.learner.limits import HEAD_CHUNK_TOKENS, MAX_REPEATS
 from megatron_polygrpo.models.architecture import Architecture, prompt_limit, stage_layers
 from megatron_polygrpo.models.weight_map import stage_weights
-from megatron_polygrpo.planning.cards import GIB
 
 # CUDA's context, NCCL's buffers and fragmentation; a server also keeps its CUDA graphs and activations.
 LEARNER_OVERHEAD, SAMPLER_OVERHEAD = 4 * GIB, 6 * GIB
-# Attention sees each sequence whole, prefix and all. Its rows may come to this many times a micro-batch's budget.
-MAX_REPEATS = 2
-HEAD_CHUNK_TOKENS = {"cuda": 1024, "cpu": 256}
 SMALL_BUCKET_MIB = 512
 LARGEST_BUCKET = 4 * GIB  # beyond this a request's own cost is nothing, and two buckets no longer overlap
 USUAL_PROMPT_LIMIT = 512  # for sizing a cache; the limit itself is reached by few prompts, if any

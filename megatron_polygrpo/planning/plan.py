@@ -9,14 +9,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_polygrpo.base.errors import UserError
+from megatron_polygrpo.config.cards import CARDS, CPU, GIB, precision_problem
 from megatron_polygrpo.config.resolve import colocated, resolve_auto, starts_servers
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.models.architecture import Architecture, check_layout
 from megatron_polygrpo.planning import memory
-from megatron_polygrpo.planning.cards import CARDS, CPU, GIB, precision_problem
 from megatron_polygrpo.planning.memory import LearnerMemory, SamplerMemory
 from megatron_polygrpo.planning.placement import devices_needed, roles
-from megatron_polygrpo.planning.timing import Seconds, Work, assumed_work, expected_batches, step_seconds
+from megatron_polygrpo.planning.timing import (
+    Seconds,
+    Work,
+    assumed_work,
+    decoding_rounds,
+    expected_batches,
+    publish_bytes,
+    step_seconds,
+    stock_seconds,
+)
 
 PROCESS_BYTES = {"cuda": 8 * GIB, "cpu": 2 * GIB}  # libraries, and on a GPU the compilers
 DISK_BYTES_PER_SECOND = 0.5e9  # from one node to a shared file system
@@ -38,6 +47,9 @@ class Plan:
     checkpoint: int
     disk: int
     seconds: Seconds
+    stock: Seconds
+    rounds: int
+    publish_bytes: int
     batches: float  # of questions sampled for a step, refills included
     steps: int | None
     lead_seconds: int  # from the signal to stop until the checkpoint is safe
@@ -100,6 +112,9 @@ def make_plan(config: Config, arch: Architecture, work: Work | None = None, prob
         checkpoint=checkpoint,
         disk=kept * checkpoint + memory.itemsize(config) * count + rollouts,
         seconds=seconds,
+        stock=stock_seconds(config, arch, card, work, sampler.kv_cache),
+        rounds=decoding_rounds(config.rollout, work),
+        publish_bytes=publish_bytes(config, arch),
         batches=batches,
         steps=steps,
         # The update in hand ends, a periodic save may still be running, and then this one is written.

@@ -1,25 +1,41 @@
 """An estimate of a step's time, from arithmetic, memory traffic and a few constants. docs/slurm.md gives its error."""
 
 import math
+from dataclasses import replace
 from statistics import NormalDist
 from typing import NamedTuple
 
+from megatron_polygrpo.config.cards import Card
 from megatron_polygrpo.config.resolve import colocated, concurrency, replicas
-from megatron_polygrpo.config.settings import Config, PromptConfig
+from megatron_polygrpo.config.settings import Config, PromptConfig, RolloutConfig
 from megatron_polygrpo.models.architecture import Architecture
-from megatron_polygrpo.planning.cards import Card
-from megatron_polygrpo.planning.memory import itemsize, kv_bytes_per_token, offloaded, parameters, worst_stage
+from megatron_polygrpo.planning.memory import (
+    itemsize,
+    kv_bytes_per_token,
+    offloaded,
+    parameters,
+    sampler_weights,
+    worst_stage,
+)
 
 FLOPS_SHARE, FLOPS_SHARE_WITH_TP = 0.47, 0.42  # of the peak, as Megatron-LM reports for 7B and 70B
 FP8_SPEEDUP = 1.5
-# Estimates. Each micro-batch reads the weights and adds to the gradient; in FP8 it also quantises them anew.
+# Estimates. Each micro-batch reads the weights and adds to the gradient. Quantising them for FP8 costs more.
 MICRO_BATCH_COST_TOKENS = 256
 QUANTISING_COST_TOKENS = 400
 LAUNCH_SECONDS = 0.4e-3  # the host's time to launch one pass of one layer in BF16; FP8 has twice the kernels
 BANDWIDTH_SHARE = 0.7
 SERVER_SECONDS_PER_TOKEN = 20e-6  # SGLang's own work on the host
 LAYER_SECONDS = 40e-6  # launching one layer's kernels and all-reduces, for each decoded position
-PUBLISH_SECONDS, PUBLISH_BYTES_PER_SECOND = 2.5, 5.5e9  # a line through verl's figures for 7B, 32B and 72B
+# A line through verl's figures for 7B, 32B and 72B. The rate is of the bytes that reach a rank from others.
+PUBLISH_SECONDS = 2.5
+PUBLISH_BYTES_PER_SECOND = 5.5e9
+PASSES_OVER_A_SHARD = 10  # on its own GPU: two copies and two checksums
+# From a 7B model's responses to MGSM in ten languages, in multiples of their mean length: the longest of a step's, and
+# the length within which all but a share s of the groups are whole, which is 1.2 / s ** 0.3.
+LONGEST = 7.3
+BUDGET_SCALE = 1.2
+BUDGET_POWER = 0.3
 
 
 class Work(NamedTuple):
@@ -30,6 +46,7 @@ class Work(NamedTuple):
     tied: float = 0.5
     shared: float = 0.8  # of the prompt tokens, those that another response's prompt begins with too
     batches: float | None = None  # of questions sampled for a step, where a run has shown it
+    whole_head: bool = False  # prompt tokens get logits too, as they do in stock
 
 
 def assumed_work(prompt: PromptConfig, max_new_tokens: int) -> Work:
@@ -70,7 +87,8 @@ def step_seconds(config: Config, arch: Architecture, card: Card, work: Work, kv_
     batches = expected_batches(config.train.questions_per_step, config.method.max_refills, work)
     sample = batches * sample_seconds(config, arch, card, work, kv_cache)
     learn = learn_seconds(config, arch, card, work._replace(tied=max(0.0, 1 - batches * (1 - work.tied))))
-    publish = PUBLISH_SECONDS + itemsize(config) * parameters(arch) / PUBLISH_BYTES_PER_SECOND
+    copying = PASSES_OVER_A_SHARD * sampler_weights(config, arch) / (card.bandwidth * BANDWIDTH_SHARE)
+    publish = PUBLISH_SECONDS + publish_bytes(config, arch) / PUBLISH_BYTES_PER_SECOND + copying
     apart = config.rollout.backend == "sglang" and not colocated(config)
     if apart and config.rollout.max_staleness:  # only a step's first batch is sampled ahead
         both = max(sample / batches, learn) + sample - sample / batches
@@ -86,13 +104,51 @@ def step_seconds(config: Config, arch: Architecture, card: Card, work: Work, kv_
     return Seconds(sample, learn, publish, offload, both + publish + offload)
 
 
+def stock_seconds(config: Config, arch: Architecture, card: Card, work: Work, kv_cache: int) -> Seconds:
+    """A step of slime's recipe in the same layout and by the same constants.
+
+    It waits for every response, learns from all of them whole and in BF16, and gathers whole tensors to publish.
+    """
+    rollout = replace(config.rollout, carry_over=0.0, transport="group")
+    train = replace(config.train, tied_keep=1.0, precision=config.train.precision.replace("fp8", "bf16"))
+    stock = replace(config, rollout=rollout, train=train)
+    seconds = step_seconds(stock, arch, card, work, kv_cache)
+    learn = learn_seconds(stock, arch, card, work._replace(shared=0, whole_head=True))
+    both = max(seconds.sample, learn) if rollout.max_staleness else seconds.sample + learn
+    # How weights travel does not decide what must leave the GPU.
+    offload = step_seconds(config, arch, card, work, kv_cache).offload
+    return Seconds(seconds.sample, learn, seconds.publish, offload, both + seconds.publish + offload)
+
+
+def publish_bytes(config: Config, arch: Architecture) -> int:
+    """The most that a rank receives from others, or that rank 0 sends to servers, but for the vocabulary's padding."""
+    tp, pp, server_tp = config.parallel.tp, config.parallel.pp, config.rollout.tp
+    whole = itemsize(config) * parameters(arch)
+    if config.rollout.backend != "sglang":
+        return round(whole * (1 - 1 / (tp * pp)))
+    if config.rollout.transport != "ipc":
+        return whole
+    # In its own stage's layers, a rank already holds where its slice of each tensor overlaps its server's.
+    ranks = range(min(math.lcm(tp, server_tp), replicas(config) * server_tp))
+    slices = [(rank % tp / tp, rank % server_tp / server_tp) for rank in ranks]
+    overlap = min(max(0, min(mine + 1 / tp, its + 1 / server_tp) - max(mine, its)) for mine, its in slices)
+    return round(whole * (1 / server_tp - overlap / pp))
+
+
+def decoding_rounds(rollout: RolloutConfig, work: Work) -> int:
+    """The most tokens that a response gains in a step."""
+    budget = BUDGET_SCALE / rollout.carry_over**BUDGET_POWER if rollout.carry_over else math.inf
+    return round(min(rollout.max_new_tokens, min(LONGEST, budget) * work.response_tokens))
+
+
 def forward_flops(arch: Architecture, work: Work) -> float:
     """For one sequence. Only attention sees a shared prefix again, and the head sees response tokens only."""
     length = work.prompt_tokens + work.response_tokens
     head = arch.vocab * arch.hidden
     body = parameters(arch) - head * (1 if arch.tied else 2)
     attention = arch.layers * arch.query_width * length
-    return 2 * ((length - work.shared * work.prompt_tokens) * body + length * attention + work.response_tokens * head)
+    scored = length if work.whole_head else work.response_tokens
+    return 2 * ((length - work.shared * work.prompt_tokens) * body + length * attention + scored * head)
 
 
 def learn_seconds(config: Config, arch: Architecture, card: Card, work: Work) -> float:
@@ -109,7 +165,8 @@ def learn_seconds(config: Config, arch: Architecture, card: Card, work: Work) ->
     micro_batches = max(1, math.ceil(tokens / parallel.dp / train.micro_batch_tokens))
     idle = (micro_batches + parallel.pp - 1) / micro_batches
     fp8 = train.precision == "fp8"
-    small = 1 + (MICRO_BATCH_COST_TOKENS + fp8 * QUANTISING_COST_TOKENS) / train.micro_batch_tokens
+    quantising = fp8 * QUANTISING_COST_TOKENS / (1 if train.recompute else micro_batches)  # else once an update
+    small = 1 + (MICRO_BATCH_COST_TOKENS + quantising) / train.micro_batch_tokens
     arithmetic = sequences * forward_flops(arch, work) * passes * small / (rate * parallel.ranks)
     layer_passes = micro_batches * train.updates_per_step * passes * arch.layers / parallel.pp
     return idle * max(arithmetic, layer_passes * LAUNCH_SECONDS * (2 if fp8 else 1))
@@ -124,7 +181,7 @@ def sample_seconds(config: Config, arch: Architecture, card: Card, work: Work, k
     room = kv_cache / per_token / mean_context if kv_cache > 0 else math.inf
     at_once = max(1.0, min(sequences, concurrency(config), room))
     # Full batches while requests queue, and then the longest response alone.
-    positions = (sequences / at_once - 1) * work.response_tokens + min(rollout.max_new_tokens, 4 * work.response_tokens)
+    positions = (sequences / at_once - 1) * work.response_tokens + decoding_rounds(rollout, work)
     bandwidth = card.bandwidth * BANDWIDTH_SHARE
     position = itemsize(config) * parameters(arch) / rollout.tp / bandwidth + arch.layers * LAYER_SECONDS
     arithmetic = sequences * forward_flops(arch, work) / (card.flops * FLOPS_SHARE * rollout.tp)

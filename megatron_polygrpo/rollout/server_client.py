@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import aiohttp
+import msgspec
 import numpy as np
-import orjson
 
 from megatron_polygrpo.base.errors import RunError, SamplerLost
 from megatron_polygrpo.base.records import Completion
@@ -89,7 +89,7 @@ class ServerClient:
                 raise RunError(f"{self.name} {problem}")
             self.lost = problem
             return None
-        return orjson.loads(content) if content and response.content_type == "application/json" else None
+        return msgspec.json.decode(content) if content and response.content_type == "application/json" else None
 
     async def generate(
         self, prompts: Sequence[np.ndarray], sampling: dict[str, Any], version: str, stop_strings: StopStrings

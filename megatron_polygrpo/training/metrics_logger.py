@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-import orjson
+import msgspec
 from tqdm import tqdm
 
 from megatron_polygrpo.base.errors import RunError
@@ -25,7 +25,7 @@ from megatron_polygrpo.training.sinks import Sinks
 log = logging.getLogger(__name__)
 
 SHOWN = ("reward", "accuracy", "format", "entropy", "tied", "truncated")
-LINE = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
+JSON = msgspec.json.Encoder(enc_hook=lambda value: value.tolist())  # NumPy's arrays and numbers
 
 
 class MetricsLogger:
@@ -54,9 +54,9 @@ class MetricsLogger:
         busy = metrics["seconds/step"] - metrics.get("seconds/evaluate", 0)
         metrics["tokens_per_second"] = (metrics["tokens/prompt"] + metrics["tokens/sampled"]) / busy
         rows = (row for group in groups for row in _rows(step, group))
-        write_bytes(self.run.rollout_file(step), b"".join(orjson.dumps(row, option=LINE) for row in rows))
+        write_bytes(self.run.rollout_file(step), JSON.encode_lines(rows))
         with self.path.open("ab") as file:
-            file.write(orjson.dumps(metrics, option=LINE))  # a number that is not finite becomes null
+            file.write(JSON.encode_lines([metrics]))  # a number that is not finite becomes null
             file.flush()
             os.fsync(file.fileno())  # before any checkpoint of this step exists
         self.sinks.plot(step, metrics)
@@ -73,7 +73,7 @@ class MetricsLogger:
         step = self.last.get("step", 0)
         if step:
             *earlier, _ = self.path.read_bytes().splitlines(keepends=True)
-            write_bytes(self.path, b"".join([*earlier, orjson.dumps(self.last, option=LINE)]))
+            write_bytes(self.path, b"".join([*earlier, JSON.encode_lines([self.last])]))
         self.sinks.plot(step, metrics)
         if "validation/lenient" in metrics:
             scores = (

@@ -8,11 +8,12 @@ from typing import Any, cast
 from megatron_polygrpo.base.errors import RunError, Stopped
 from megatron_polygrpo.base.records import Chunk, Group
 from megatron_polygrpo.base.stopwatch import Stopwatch
-from megatron_polygrpo.config.resolve import colocated
+from megatron_polygrpo.config.resolve import colocated, gpu_bytes
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.distributed.ranks import Ranks
 from megatron_polygrpo.learner.offload import release_gpu_memory
 from megatron_polygrpo.learner.state import LearnerState
+from megatron_polygrpo.planning.memory import offloaded
 from megatron_polygrpo.rollout.embedded import EmbeddedSampler
 from megatron_polygrpo.rollout.generator import RolloutGenerator
 from megatron_polygrpo.rollout.recovery import Recovery
@@ -46,8 +47,9 @@ class RolloutManager:
         self.generator = self.ranks.make_on_rank_0(self._open_generator, prompt_state or {"batches": step})
         probe = self.ranks.on_rank_0(lambda: self.inputs.prompter.tokenizer.encode(PROBE, add_special_tokens=False))
         self.weight_sync = WeightSync(learner, self.sampler, self.ranks, probe)
+        self.offloaded = offloaded(self.config, learner.learner.arch, gpu_bytes(self.config.run.device))
         if colocated(self.config):
-            learner.sleep()
+            learner.sleep(self.offloaded)
         self.recovery.is_repaired = False  # new samplers are checked as replacements are
         self.recovery.run(lambda: None)
 
@@ -72,7 +74,7 @@ class RolloutManager:
             self.recovery.note_progress()
             with self.watch.phase("publish"):
                 if colocated(self.config):
-                    self.learner.sleep()
+                    self.learner.sleep(self.offloaded)
                 return {"publish/bytes": self.recovery.run(partial(self.weight_sync.publish, self.version))}
         except (RunError, Stopped) as error:
             self.failure = error

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from megatron_polygrpo.base.errors import RunError, UserError
 from megatron_polygrpo.base.files import partial_path, remove_folder, sync, sync_tree
+from megatron_polygrpo.base.progress import note_saved_work
 from megatron_polygrpo.base.run_folder import RunFolder, step_name, step_of
 from megatron_polygrpo.distributed.ranks import Ranks
 from megatron_polygrpo.evaluation.validation import best_checkpoints, link_best
@@ -93,6 +94,7 @@ class Saver:
             sync_tree(staged)
             staged.rename(target)
             sync(target.parent)
+            note_saved_work()
             retire_export(self.run, manifest["step"])
 
         def give_up(error: OSError) -> None:

@@ -6,6 +6,8 @@ POLYGRPO_TEST_SETTINGS adds overrides to the runs, such as another rollout.pytho
 import json
 import os
 import shlex
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ import torch
 from megatron_polygrpo.config.settings import TrainConfig
 from megatron_polygrpo.learner import runtime
 from tests import tiny
+from tests.gpu.cards import ROOT
 from tests.learner.cases import relative_error
 from tests.sglang_envs import sglang_python
 
@@ -85,6 +88,10 @@ def test_doctor_fails_where_a_recipe_cannot_run():
 @pytest.mark.gpu(only="real")
 def test_the_attention_of_older_cards_is_causal_within_each_sequence():
     """Any card can run that kernel, so an H100 tests it for an A100."""
+    subprocess.run([sys.executable, "-m", "tests.gpu.test_gpu"], cwd=ROOT, check=True)
+
+
+if __name__ == "__main__":
     runtime.prepare("cuda", TrainConfig())
     from megatron.core.packed_seq_params import PackedSeqParams
 

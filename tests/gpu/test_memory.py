@@ -12,14 +12,14 @@ import torch.distributed as dist
 
 from megatron_polygrpo.base.records import Chunk, Sample
 from megatron_polygrpo.config.reading import apply_overrides
-from megatron_polygrpo.config.resolve import resolve_auto
+from megatron_polygrpo.config.resolve import gpu_bytes, resolve_auto
 from megatron_polygrpo.config.settings import Config, TrainConfig
 from megatron_polygrpo.distributed.network import LOOPBACK, use_interface_of
 from megatron_polygrpo.learner import runtime
 from megatron_polygrpo.models.locate import locate_model
 from megatron_polygrpo.models.lora import FreshAdapters
 from megatron_polygrpo.models.sources import open_weights
-from megatron_polygrpo.planning.memory import learner_memory
+from megatron_polygrpo.planning.memory import learner_memory, offloaded
 from tests import tiny
 
 
@@ -44,7 +44,7 @@ def check_sleeping(model, parts, *settings):
         assert state.learner.update(step)["grad_norm"] > 0
         before = [piece.view.to("cpu", copy=True) for piece in state.optimizer_pieces(copies=False)]
         awake = torch.cuda.memory_allocated()
-        state.sleep()
+        state.sleep(offloaded(config, model.arch, gpu_bytes("cuda")))
         freed = planned.gradients + sum(getattr(planned, part) for part in parts)
         assert awake - torch.cuda.memory_allocated() == pytest.approx(freed, rel=0.03)
         homes.add(tuple(tensor.data_ptr() for copy in state.host_copies for tensor in copy.tensors))

@@ -6,13 +6,13 @@ import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
+from megatron_polygrpo.config.cards import GIB
 from megatron_polygrpo.config.reading import load_config
 from megatron_polygrpo.launch import doctor
 from megatron_polygrpo.launch.node import find_node
 from megatron_polygrpo.launch.sbatch import script
 from megatron_polygrpo.models.architecture import read_architecture
 from megatron_polygrpo.models.locate import find_architecture
-from megatron_polygrpo.planning.cards import GIB
 from megatron_polygrpo.planning.plan import for_cluster, make_plan
 
 

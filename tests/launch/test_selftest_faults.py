@@ -5,7 +5,7 @@ import pytest
 from megatron_polygrpo.config.reading import load_config
 from megatron_polygrpo.launch import selftest
 from megatron_polygrpo.launch.toy_task import toy_shape
-from megatron_polygrpo.learner.head import HEAD_CHUNK_TOKENS
+from megatron_polygrpo.learner.limits import HEAD_CHUNK_TOKENS
 from megatron_polygrpo.models.locate import find_architecture
 from tests import forked, tiny
 

@@ -86,14 +86,14 @@ def test_a_job_requeues_itself_and_ends_with_the_right_steps(slurm, toy, tmp_pat
 
 def test_the_time_limit_of_an_arrays_last_task_leaves_its_sibling_alone(slurm, tmp_path):
     """The job script's own logic, around a command that makes progress and then waits."""
-    work = 'mkdir -p "$0/checkpoints/step-000001"; echo 1 >"$0/progress"; exec sleep 300'
+    work = 'mkdir "$0"; touch "$POLYGRPO_PROGRESS"; exec sleep 300'
     lines = ["#!/usr/bin/env bash", f"run={tmp_path}/$SLURM_ARRAY_TASK_ID", f"polygrpo=(sh -c '{work}')"]
     lines += ['command=("$run")', "settings=()", "afterwards=()", "save_seconds=20", BODY.read_text()]
     (tmp_path / "array.sbatch").write_text("\n".join(lines))
     command = ["sbatch", "--parsable", "--array=0-1", "--requeue", "--mem=100M", "array.sbatch"]
     job = subprocess.check_output(command, cwd=tmp_path, text=True).strip()
     try:
-        tiny.wait_until(lambda: len(list(tmp_path.glob("*/progress"))) == 2, seconds=60)
+        tiny.wait_until(lambda: len(list(tmp_path.glob("*/.progress"))) == 2, seconds=60)
         subprocess.run(["scancel", "--batch", "--signal=USR1", f"{job}_1"], check=True)
         wait_for_requeue(f"{job}_1")
         assert "Restarts=0" in subprocess.check_output(["scontrol", "show", "job", f"{job}_0"], text=True)

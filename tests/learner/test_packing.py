@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from megatron_polygrpo.base.records import Sample
 from megatron_polygrpo.config.settings import MethodConfig
+from megatron_polygrpo.learner.limits import MAX_REPEATS
 from megatron_polygrpo.learner.packing import balance, fill_padding, pack, plan_micro_batches
-from megatron_polygrpo.planning.memory import MAX_REPEATS
 
 
 @given(st.lists(st.integers(1, 300), max_size=60), st.integers(1, 100), st.integers(1, 5))

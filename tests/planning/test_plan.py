@@ -7,12 +7,17 @@ import pytest
 
 from megatron_polygrpo.base.errors import UserError
 from megatron_polygrpo.cli import main
+from megatron_polygrpo.config.cards import CARDS
 from megatron_polygrpo.config.reading import load_config, recipe_names
 from megatron_polygrpo.config.resolve import replicas
 from megatron_polygrpo.launch.sbatch import MEMORY_MARGIN, script, time_limit_seconds
 from megatron_polygrpo.launch.slurm import submit_runs
 from megatron_polygrpo.models.architecture import read_architecture
-from megatron_polygrpo.models.locate import shipped_shape
+from megatron_polygrpo.models.locate import find_architecture, shipped_shape
+from megatron_polygrpo.models.pieces import buckets
+from megatron_polygrpo.models.server_shards import server_shard
+from megatron_polygrpo.models.weight_map import weight_map
+from megatron_polygrpo.planning import memory
 from megatron_polygrpo.planning.placement import roles
 from megatron_polygrpo.planning.plan import for_cluster, make_plan
 from tests import tiny
@@ -212,3 +217,24 @@ def test_lengths_are_taken_from_a_run_or_given_as_a_range(capsys, tmp_path):
     for naming in (f"--like={tmp_path}", f"run.dir={tmp_path}"):
         assert plan_json(capsys, "qwen3-4b", naming)["gpu_hours"] == given["gpu_hours"]
     assert "range" in plan_json(capsys, "qwen3-4b", f"run.dir={tmp_path}", "rollout.max_new_tokens=20000")
+
+
+def test_shards_cut_the_bytes_and_requests_and_carrying_cuts_the_rounds():
+    def planned(recipe, *settings):
+        config = for_cluster(load_config(recipe, settings))
+        arch = find_architecture(config.model)
+        return config, arch, make_plan(config, arch)
+
+    assert planned("qwen2.5-7b")[2].publish_bytes == 0
+    config, arch, plan = planned("qwen2.5-72b")
+    share = memory.sampler_weights(config, arch)
+    assert plan.publish_bytes == pytest.approx(0.75 * share, 1e-6)
+    sizes = {weight.name: 2 * math.prod(server_shard(weight, arch, 0, 8).shape) for weight in weight_map(arch)}
+    around_the_buckets = 7  # flush, sleep, begin, end, version, checksums and wake
+    assert len(buckets(sizes, memory.bucket_bytes(config, arch, CARDS["h100"].memory))) + around_the_buckets <= 30
+    fast = planned("qwen2.5-72b", "variants/fast")[2]
+    assert fast.rounds < plan.rounds / 2 and fast.seconds.step < plan.seconds.step < plan.stock.step == fast.stock.step
+
+    config, arch, plan = planned("qwen2.5-7b", "rollout.placement=separate")
+    bucket = memory.bucket_bytes(config, arch, CARDS["h100"].memory)
+    assert 2**30 < bucket <= (CARDS["h100"].memory - sum(plan.sampler)) / 2

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from megatron_polygrpo.config import resolve
+from megatron_polygrpo.config.cards import CARDS
 from megatron_polygrpo.config.reading import load_config, recipe_names
 from megatron_polygrpo.config.resolve import check_sglang, resolve_auto
 from megatron_polygrpo.models.locate import Model, find_architecture, locate_model, shipped_shape
-from megatron_polygrpo.planning.cards import CARDS
 from megatron_polygrpo.planning.memory import SAMPLER_OVERHEAD, kv_bytes_per_token, sampler_memory
 from megatron_polygrpo.planning.plan import for_cluster
 from megatron_polygrpo.rollout import supervisor, transports

@@ -14,9 +14,9 @@ from benchmarks import work
 from benchmarks.sizes import TINY
 from benchmarks.work import ON_GPU, make_samples, unshared
 from megatron_polygrpo.base.records import Chunk, Sample
+from megatron_polygrpo.config.cards import HOPPER
 from megatron_polygrpo.config.settings import Config, MethodConfig
 from megatron_polygrpo.models.locate import Model
-from megatron_polygrpo.planning.cards import HOPPER
 
 GROUPS = 4 if TINY else 64 if ON_GPU else 16
 # Every contestant is timed at each of its sizes, and its best counts.

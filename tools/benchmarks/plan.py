@@ -2,10 +2,10 @@
 
 import dataclasses
 
+from megatron_polygrpo.config.cards import CARDS
 from megatron_polygrpo.config.reading import RECIPES, apply_overrides
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.models.architecture import read_architecture
-from megatron_polygrpo.planning.cards import CARDS
 from megatron_polygrpo.planning.memory import sampler_memory
 from megatron_polygrpo.planning.plan import for_cluster
 from megatron_polygrpo.planning.timing import Work, step_seconds
