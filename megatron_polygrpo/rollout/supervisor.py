@@ -169,7 +169,7 @@ class ServerSupervisor:
         }
 
     def _copy_log(self, output: IO[bytes], key: str) -> None:
-        """SGLang prints its keys as it starts."""
+        """Without the key, in case SGLang prints its arguments."""
         with output, self.log.open("ab", buffering=0) as log:
             for line in output:
                 log.write(line.replace(key.encode(), b"<key>"))

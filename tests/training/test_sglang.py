@@ -55,7 +55,6 @@ def test_learns_in_secret_on_two_servers(toy, tmp_path):
     assert steps[0]["kl"] == 0 < steps[1]["kl"]
     assert len(steps) == 20 and max(step["sampler_gap"] for step in steps) < 1e-4
     assert all("Prefill batch" in (run / "logs" / f"sampler-{n}.log").read_text() for n in range(2))
-    assert "<key>" in (run / "logs" / "sampler-0.log").read_text()
     for path in (path for path in tmp_path.rglob("*") if path.is_file()):
         assert not any(key.encode() in path.read_bytes() for key in keys), path
 

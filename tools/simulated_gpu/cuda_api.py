@@ -32,7 +32,7 @@ class Event:
     def record(self, stream: Any = None) -> None:
         self.recorded_at = time.perf_counter()
 
-    def elapsed_time(self, end: Event) -> float:
+    def elapsed_time(self, end: "Event") -> float:
         return 1000 * (end.recorded_at - self.recorded_at)
 
     def query(self) -> bool:

@@ -18,7 +18,7 @@ from simulated_gpu.memory import HOST, Block, device_of
 
 RELEASED = b"\1"
 
-_limbo: list[Export] = []
+_limbo: list["Export"] = []
 
 
 class Export:
