@@ -1,6 +1,7 @@
 """Tiny random models, a toy task that they can learn, and ways to run the command on them."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -65,6 +66,7 @@ def command(*arguments):
 def polygrpo(*arguments, status=0, **options):
     result = subprocess.run(command(*arguments), capture_output=True, text=True, **options)
     assert result.returncode == status and "Traceback" not in result.stderr, result.stderr
+    assert not re.search(r"leaked|Exception ignored|Warning: ", result.stderr), result.stderr  # a library's noise
     return result
 
 

@@ -5,7 +5,6 @@ POLYGRPO_TEST_SETTINGS adds overrides to the runs, such as another rollout.pytho
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 
@@ -17,7 +16,7 @@ from megatron_polygrpo.learner import runtime
 from tests import tiny
 from tests.gpu.cards import ROOT
 from tests.learner.cases import relative_error
-from tests.sglang_envs import sglang_python
+from tests.sglang_envs import gpu_sglang_settings, sglang_python
 
 QWEN_1_5B = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151936}
 QWEN_1_5B |= {
@@ -37,13 +36,13 @@ def large(tmp_path_factory):
 
 @pytest.mark.gpu(card="h100", only="real")
 @pytest.mark.parametrize(("precision", "gap"), [("bf16", 0.1), ("fp8", 0.4)])
-def test_trains_with_sglang_on_the_same_gpu(large, tmp_path, precision, gap):
+def test_trains_with_sglang_on_the_same_gpu(large, tmp_path, precision, gap, simulated):
     (tmp_path / "odd.py").write_text(
         "def odd(problem, response):\n    return float(response.completion.tokens[0] % 2)\n"
     )
     settings = ["run.device=cuda", f"train.precision={precision}", "train.lr=1e-5", f"run.dir={tmp_path / 'run'}"]
     settings += ["rollout.backend=sglang", f"reward.custom={tmp_path / 'odd.py'}:odd"]
-    extra = shlex.split(os.environ.get("POLYGRPO_TEST_SETTINGS", "")) or [f"rollout.python={sglang_python()}"]
+    extra = gpu_sglang_settings(simulated)
     tiny.polygrpo("train", large, *settings, *extra)
     steps = tiny.metrics(tmp_path / "run")
     assert len(steps) == 4 and steps[0]["kl"] == 0 and all(step["sampler_gap"] < gap for step in steps)
@@ -81,7 +80,9 @@ def test_doctor_fails_where_a_recipe_cannot_run():
     settings = ["qwen2.5-0.5b", f"rollout.python={sglang_python()}"]
     assert "problem" not in tiny.polygrpo("doctor", *settings).stdout
     broken = os.environ | {"CUDA_HOME": "/nowhere"}
-    output = tiny.polygrpo("doctor", "qwen2.5-0.5b", "train.precision=fp8", status=1, env=broken).stdout
+    output = tiny.polygrpo(
+        "doctor", "qwen2.5-0.5b", "train.precision=fp8", "rollout.python=false", status=1, env=broken
+    ).stdout
     assert [line.split()[1] for line in output.splitlines() if line.startswith("problem")] == ["GPUs", "SGLang", "nvcc"]
 
 
