@@ -20,7 +20,7 @@ from megatron_polygrpo.base.errors import UserError
 from megatron_polygrpo.base.hub import is_on_hub
 from megatron_polygrpo.config.cards import precision_problem
 from megatron_polygrpo.config.resolve import sglang_python
-from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.config.settings import Config, TrainConfig
 from megatron_polygrpo.launch.slurm import stored_bytes
 from megatron_polygrpo.learner.runtime import load_transformer_engine
 from megatron_polygrpo.models.locate import find_architecture, shipped_shape
@@ -45,7 +45,7 @@ def examine(config: Config) -> Iterator[Finding]:
     on_gpu = device == "cuda" or (device == "auto" and torch.cuda.is_available())
     serves = not rollout.urls and (rollout.backend == "sglang" or (rollout.backend == "auto" and on_gpu))
     yield from _versions()
-    yield from _gpus(config, on_gpu)
+    yield from _gpus(config.train, on_gpu)
     yield _transformer_engine(on_gpu)
     yield _apex()
     yield _sglang(sglang_python(rollout), needed=serves or bool(rollout.python))
@@ -76,7 +76,7 @@ def _versions() -> Iterator[Finding]:
             yield Finding("ok", needed.name, found)
 
 
-def _gpus(config: Config, needed: bool) -> Iterator[Finding]:
+def _gpus(train: TrainConfig, needed: bool) -> Iterator[Finding]:
     if not torch.cuda.is_available():
         if shutil.which("nvidia-smi") and "GPU 0" in _output(["nvidia-smi", "-L"]):
             remedy = "Check CUDA_VISIBLE_DEVICES, and install a torch whose CUDA the driver supports."
@@ -87,13 +87,13 @@ def _gpus(config: Config, needed: bool) -> Iterator[Finding]:
         return
     card = torch.cuda.get_device_properties(0)
     found = f"{torch.cuda.device_count()} x {card.name}, {card.total_memory / 2**30:.0f} GiB"
-    problem = precision_problem(config.train, card.name, (card.major, card.minor))
+    problem = precision_problem(train, card.name, (card.major, card.minor))
     yield (
         Finding("problem" if needed else "note", "GPUs", f"{found}. {problem}")
         if problem
         else Finding("ok", "GPUs", found)
     )
-    no_fp8 = precision_problem(replace(config.train, precision="fp8"), card.name, (card.major, card.minor))
+    no_fp8 = precision_problem(replace(train, precision="fp8"), card.name, (card.major, card.minor))
     yield Finding("note", "FP8", no_fp8) if no_fp8 else Finding("ok", "FP8", "The card has it.")
 
 

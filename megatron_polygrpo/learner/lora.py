@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.config.settings import TrainConfig
 from megatron_polygrpo.models.lora import round_merged
 from megatron_polygrpo.models.pieces import pieces
 from megatron_polygrpo.models.weight_map import Weight, adapters_of
@@ -18,15 +18,15 @@ from megatron_polygrpo.models.weight_map import Weight, adapters_of
 class Adapter(torch.nn.Module):
     """The pairs of all the projections that Megatron fuses into one, as one A and one B."""
 
-    def __init__(self, linear: torch.nn.Module, weight: Weight, config: Config, epsilon: float) -> None:
+    def __init__(self, linear: torch.nn.Module, weight: Weight, train: TrainConfig, epsilon: float) -> None:
         super().__init__()
         self.weight_spec = weight
-        self.tp = config.parallel.tp
+        self.tp = parallel_state.get_tensor_model_parallel_world_size()
         self.epsilon = epsilon
         self.enabled = True
-        self.rank = config.train.lora_rank
+        self.rank = train.lora_rank
         self.by_rows = weight.split == 0
-        self.scale = config.train.lora_alpha / self.rank
+        self.scale = train.lora_alpha / self.rank
         like = cast(Tensor, linear.weight)
         self.A, self.B = (_parameter(each, like, self.tp) for each in adapters_of(weight, self.rank))
         # [B's rows, sources, 1]: which of the fused projections each row belongs to.
@@ -68,13 +68,13 @@ def _parameter(weight: Weight, like: Tensor, tp: int) -> torch.nn.Parameter:
     return parameter
 
 
-def add_adapters(model: torch.nn.Module, weights: dict[str, Weight], config: Config, epsilon: float) -> None:
+def add_adapters(model: torch.nn.Module, weights: dict[str, Weight], train: TrainConfig, epsilon: float) -> None:
     """Freezes the model. `weights` are its parameters, by name."""
     model.requires_grad_(False)
     for name, weight in weights.items():
-        if adapters_of(weight, config.train.lora_rank):
+        if adapters_of(weight, train.lora_rank):
             linear = model.get_submodule(name.removesuffix(".weight"))
-            linear.lora = Adapter(linear, weight, config, epsilon)
+            linear.lora = Adapter(linear, weight, train, epsilon)
     if embedding := getattr(model, "embedding", None):
         # A recomputed layer passes no gradient to its adapters unless its input wants one.
         embedding.register_forward_hook(lambda _, __, output: output.detach().requires_grad_(torch.is_grad_enabled()))

@@ -11,7 +11,7 @@ from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
-from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.config.settings import Config, ParallelConfig, TrainConfig
 from megatron_polygrpo.learner.fp8 import keep_quantised_weights
 from megatron_polygrpo.learner.layers import stack_spec
 from megatron_polygrpo.learner.lora import add_adapters
@@ -20,8 +20,9 @@ from megatron_polygrpo.models.pieces import WeightSource, pieces
 from megatron_polygrpo.models.weight_map import Weight, stage_weights
 
 
-def transformer_config(config: Config, arch: Architecture) -> TransformerConfig:
-    train, parallel, on_gpu = config.train, config.parallel, config.run.device == "cuda"
+def transformer_config(
+    arch: Architecture, train: TrainConfig, parallel: ParallelConfig, on_gpu: bool
+) -> TransformerConfig:
     dtype = getattr(torch, train.dtype)
     # A HybridModel counts attention and MLP as a layer each, so two make the unit that is recomputed.
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
@@ -69,10 +70,12 @@ def transformer_config(config: Config, arch: Architecture) -> TransformerConfig:
 
 
 def build_model(config: Config, arch: Architecture) -> HybridModel:
-    tp, settings = config.parallel.tp, transformer_config(config, arch)
+    tp = config.parallel.tp
+    on_gpu = config.run.device == "cuda"
+    settings = transformer_config(arch, config.train, config.parallel, on_gpu)
     model = HybridModel(
         config=settings,
-        hybrid_stack_spec=stack_spec(config.run.device == "cuda", settings.qk_layernorm),
+        hybrid_stack_spec=stack_spec(on_gpu, settings.qk_layernorm),
         vocab_size=arch.vocab_rows(tp) * tp,
         max_sequence_length=arch.max_positions,
         hybrid_layer_pattern="|".join("*-" * len(layers) for layers in stage_layers(arch, config.parallel)),
@@ -99,7 +102,9 @@ def build_model(config: Config, arch: Architecture) -> HybridModel:
         lookup.weight.zero_out_wgrad = False
     if config.train.lora_rank:
         stage = parallel_state.get_pipeline_model_parallel_rank()
-        add_adapters(model, stage_weights(arch, stage_layers(arch, config.parallel), stage), config, arch.norm_epsilon)
+        add_adapters(
+            model, stage_weights(arch, stage_layers(arch, config.parallel), stage), config.train, arch.norm_epsilon
+        )
     return model
 
 

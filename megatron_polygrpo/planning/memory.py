@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from megatron_polygrpo.config.cards import GIB
 from megatron_polygrpo.config.resolve import colocated, concurrency, replicas, starts_servers
-from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.config.settings import Config, RolloutConfig, TrainConfig
 from megatron_polygrpo.learner.limits import HEAD_CHUNK_TOKENS, MAX_REPEATS
 from megatron_polygrpo.models.architecture import Architecture, prompt_limit, stage_layers
 from megatron_polygrpo.models.weight_map import stage_weights
@@ -55,8 +55,8 @@ def trained_parameters(config: Config, arch: Architecture) -> int:
     return parameters(arch, lora_rank=config.train.lora_rank) - parameters(arch) or parameters(arch)
 
 
-def itemsize(config: Config) -> int:
-    return 4 if config.train.precision == "fp32" else 2
+def itemsize(train: TrainConfig) -> int:
+    return 4 if train.precision == "fp32" else 2
 
 
 def context_tokens(config: Config, arch: Architecture) -> int:
@@ -64,11 +64,11 @@ def context_tokens(config: Config, arch: Architecture) -> int:
 
 
 def kv_bytes_per_token(config: Config, arch: Architecture) -> int:
-    return 2 * arch.layers * max(1, arch.kv_heads // config.rollout.tp) * arch.head_dim * itemsize(config)
+    return 2 * arch.layers * max(1, arch.kv_heads // config.rollout.tp) * arch.head_dim * itemsize(config.train)
 
 
 def learner_memory(config: Config, arch: Architecture, stage: int) -> LearnerMemory:
-    parallel, size = config.parallel, itemsize(config)
+    parallel, size = config.parallel, itemsize(config.train)
     stages = tuple(stage_layers(arch, parallel))
     count = parameters(arch, stages, stage, parallel.tp)
     adapters = parameters(arch, stages, stage, parallel.tp, config.train.lora_rank) - count
@@ -88,7 +88,7 @@ def worst_stage(config: Config, arch: Architecture) -> LearnerMemory:
 
 
 def _activations(config: Config, arch: Architecture, stage: int, layers: int) -> int:
-    train, tp, size = config.train, config.parallel.tp, itemsize(config)
+    train, tp, size = config.train, config.parallel.tp, itemsize(config.train)
     tokens = max(train.micro_batch_tokens, context_tokens(config, arch))  # a long sequence is never split
     queries, keys = arch.query_width, arch.key_width
     # Kept for the backward pass: each norm's input and output; the output projection's input; the gate and up
@@ -119,7 +119,7 @@ def sampler_memory(config: Config, arch: Architecture, gpu_bytes: int) -> Sample
         if config.rollout.urls:
             return SamplerMemory(0, 0, 0)
         cached = concurrency(config) * context_tokens(config, arch)
-        return SamplerMemory(itemsize(config) * parameters(arch), cached * kv_bytes_per_token(config, arch), 0)
+        return SamplerMemory(itemsize(config.train) * parameters(arch), cached * kv_bytes_per_token(config, arch), 0)
     weights = sampler_weights(config, arch)
     return SamplerMemory(
         weights, int(sampler_fraction(config, arch, gpu_bytes) * gpu_bytes) - weights, SAMPLER_OVERHEAD
@@ -143,7 +143,7 @@ def offloaded(config: Config, arch: Architecture, gpu_bytes: int) -> tuple[str, 
 
 
 def sampler_weights(config: Config, arch: Architecture) -> int:
-    return itemsize(config) * parameters(arch) // config.rollout.tp
+    return itemsize(config.train) * parameters(arch) // config.rollout.tp
 
 
 def resident_while_sampling(config: Config, arch: Architecture, gpu_bytes: int) -> int:
@@ -163,26 +163,26 @@ def _resident(config: Config, arch: Architecture, on_host: tuple[str, ...]) -> i
 
 def _least_bucket(config: Config, arch: Architecture) -> int:
     """A bucket holds at least one tensor, and the embedding is the largest."""
-    largest = arch.vocab * arch.hidden * itemsize(config)
+    largest = arch.vocab * arch.hidden * itemsize(config.train)
     share = largest // config.rollout.tp if config.rollout.transport == "ipc" else largest
-    return max(_default_bucket(config), share)
+    return max(_default_bucket(config.rollout), share)
 
 
-def _default_bucket(config: Config) -> int:
-    return (config.rollout.bucket_mib or SMALL_BUCKET_MIB) << 20
+def _default_bucket(rollout: RolloutConfig) -> int:
+    return (rollout.bucket_mib or SMALL_BUCKET_MIB) << 20
 
 
 def bucket_bytes(config: Config, arch: Architecture, gpu_bytes: int) -> int:
     """How much of the weights travels in one request: as much as both sides have room for while they publish."""
     if config.rollout.bucket_mib or config.run.device == "cpu" or not starts_servers(config):
-        return _default_bucket(config)
+        return _default_bucket(config.rollout)
     sampler = sampler_memory(config, arch, gpu_bytes)
     if colocated(config):  # in the sleeping server's cache: this bucket, the one before, and what goes to and fro
         room = (sampler.kv_cache + 3 * _least_bucket(config, arch)) // 4
     else:  # the learner has the bucket, its flat copy and the one before; a server has two beside its cache
         learner = worst_stage(config, arch)
         room = min((gpu_bytes - sum(learner) + learner.activations) // 3, (gpu_bytes - sum(sampler)) // 2)
-    return max(_default_bucket(config), min(room, LARGEST_BUCKET))
+    return max(_default_bucket(config.rollout), min(room, LARGEST_BUCKET))
 
 
 def sampler_fraction(config: Config, arch: Architecture, gpu_bytes: int) -> float:

@@ -123,7 +123,7 @@ def stock_seconds(config: Config, arch: Architecture, card: Card, work: Work, kv
 def publish_bytes(config: Config, arch: Architecture) -> int:
     """The most that a rank receives from others, or that rank 0 sends to servers, but for the vocabulary's padding."""
     tp, pp, server_tp = config.parallel.tp, config.parallel.pp, config.rollout.tp
-    whole = itemsize(config) * parameters(arch)
+    whole = itemsize(config.train) * parameters(arch)
     if config.rollout.backend != "sglang":
         return round(whole * (1 - 1 / (tp * pp)))
     if config.rollout.transport != "ipc":
@@ -183,7 +183,7 @@ def sample_seconds(config: Config, arch: Architecture, card: Card, work: Work, k
     # Full batches while requests queue, and then the longest response alone.
     positions = (sequences / at_once - 1) * work.response_tokens + decoding_rounds(rollout, work)
     bandwidth = card.bandwidth * BANDWIDTH_SHARE
-    position = itemsize(config) * parameters(arch) / rollout.tp / bandwidth + arch.layers * LAYER_SECONDS
+    position = itemsize(config.train) * parameters(arch) / rollout.tp / bandwidth + arch.layers * LAYER_SECONDS
     arithmetic = sequences * forward_flops(arch, work) / (card.flops * FLOPS_SHARE * rollout.tp)
     return (
         positions * position + arithmetic + tokens * (mean_context * per_token / bandwidth + SERVER_SECONDS_PER_TOKEN)

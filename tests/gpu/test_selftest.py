@@ -1,6 +1,5 @@
 """`polygrpo selftest` on GPUs, with a real SGLang server. It checks parity, weight sync, resuming and leaks."""
 
-
 import pytest
 
 from tests import tiny

@@ -13,7 +13,6 @@ LORA = ["train.lora_rank=16"]
 # Each has the settings that it needs, the Python that injects it, and the line that must report it.
 FAULTS = {
     "none": ([], "", None),
-    "none-with-lora": (LORA, "", None),
     "gradient-a-tenth-too-small": (
         [],
         "from megatron_polygrpo.learner import learner as m; real = m.denominator\n"
@@ -44,19 +43,20 @@ FAULTS = {
         "LoRA",
     ),
 }
-QUICK = ("none-with-lora", "adapters-merged-to-the-nearest-value")
+QUICK = [("none", 1), ("adapters-merged-to-the-nearest-value", 0)]
 
 
 @pytest.mark.parametrize(
     ("fault", "seed"),
     [
-        pytest.param(fault, seed, marks=[] if fault in QUICK and not seed else pytest.mark.slow)
+        pytest.param(fault, seed, marks=[] if (fault, seed) in QUICK else pytest.mark.slow)
         for seed in range(20)
         for fault in FAULTS
     ],
 )
 def test_its_verdict(fault, seed, tmp_path, monkeypatch, capsys):
     settings, prelude, subject = FAULTS[fault]
+    settings = LORA if fault == "none" and seed % 2 else settings
     settings = [*settings, "run.device=cpu", "train.precision=bf16", "rollout.backend=embedded", f"run.seed={seed}"]
     config = load_config("qwen2.5-0.5b", [*settings, "rollout.temperature=0.7", f"run.dir={tmp_path / 'run'}"])
     monkeypatch.setattr(selftest, "run_polygrpo", lambda command: forked.attempt(*command, prelude=prelude)[0])
