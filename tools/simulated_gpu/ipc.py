@@ -6,6 +6,7 @@ released every ticket, and the owner has collected it: by `ipc_collect`, or by d
 
 import functools
 import os
+import tempfile
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -25,7 +26,8 @@ class Export:
     def __init__(self, storage: UntypedStorage) -> None:
         self.block = storage.block  # so it stays counted
         self.memory = os.dup(storage._share_fd_cpu_()[0])
-        self.receipts = os.memfd_create("ipc-receipts")  # a byte for each ticket
+        with tempfile.TemporaryFile() as file:
+            self.receipts = os.dup(file.fileno())  # a byte for each ticket
         self.tickets = 0
 
     def is_released(self) -> bool:
