@@ -80,7 +80,9 @@ def plan_study(
     configs: dict[str, Config] = {}
     for arm in arms:
         label = Path(arm).name.removesuffix(".yaml")
-        config = load_config(name, [*extras, *_arm_settings(arm)], began_with)
+        # A variant may keep unlabelled rows, but every arm must train on the same questions.
+        same_rows = f"data.unlabelled={given.data.unlabelled}"
+        config = load_config(name, [*extras, *_arm_settings(arm), same_rows], began_with)
         if label not in begun:  # load_config spares a study that has begun, but this arm has not
             check_effects(config)
         is_new = re.fullmatch(r"\w[\w.-]*", label) and label not in (*configs, BASE, "tables")

@@ -21,7 +21,7 @@ class Problem:
     """A question and its gold answer."""
 
     question: str
-    answer: str
+    answer: str  # empty where it is unlabelled
     language: str | None = None
     place: str = ""  # the file and row, for messages
     columns: Mapping[str, Any] = field(default_factory=lambda: _NO_COLUMNS, compare=False)  # for custom rewards
@@ -82,7 +82,7 @@ class Response:
 
     @property
     def outcome(self) -> float:
-        """What it earned for accuracy and from custom rewards."""
+        """What it earned for accuracy, and from custom and group rewards."""
         return sum(value for name, value in self.rewards.items() if name not in SHAPING_REWARDS)
 
 

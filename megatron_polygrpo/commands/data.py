@@ -51,7 +51,7 @@ def _is_override(word: str) -> bool:
 def _print_group(config: Config, problem: Problem) -> None:
     from megatron_polygrpo.algorithm.prompts import conversation, draw_languages, draw_wordings, first_words
 
-    print(f"\nA group for {problem.place}, whose answer is {problem.answer}")
+    print(f"\nA group for {problem.place}, whose answer is {problem.answer or 'not known'}")
     languages = draw_languages(config.method, problem, config.run.seed)
     for language, wording in zip(languages, draw_wordings(config.prompt, languages, config.run.seed), strict=True):
         print(f"\n--- {language or 'free'} ---")

@@ -47,7 +47,11 @@ def check_config(config: Config) -> None:
     is_cut = config.eval.top_p < 1 or config.eval.top_k
     require(not is_cut or config.eval.temperature > 0, "eval.top_p and eval.top_k need eval.temperature above 0.")
     for key in config.run.allow_changes:
-        require(is_mendable(key), f"run.allow_changes: only reward settings and data.train may change, and not {key}.")
+        require(
+            is_mendable(key),
+            f"run.allow_changes: only reward settings and data.train may change, "
+            f"as may method.advantages, and not {key}.",
+        )
     for url in rollout.urls:
         require(url.startswith(("http://", "https://")), f"rollout.urls: write {url} as http://HOST:PORT.")
         require("@" not in url, "rollout.urls must hold no password. Put the key in POLYGRPO_SGLANG_KEY.")
@@ -57,7 +61,7 @@ def check_config(config: Config) -> None:
 
 def is_mendable(key: str) -> bool:
     """Whether a run may go on with a change to it, once told to."""
-    return key.startswith("reward.") or key == "data.train"
+    return key.startswith("reward.") or key in ("method.advantages", "data.train")
 
 
 def _check_value(key: str, spec: dataclasses.Field, value: Any) -> None:
@@ -110,7 +114,10 @@ def check_effects(config: Config, began_with: dict[str, Any] | None = None) -> N
         "train.final_lr_share": (train.schedule != "constant", "a train.schedule"),
         "reward.overlong_share": (config.reward.overlong > 0, "reward.overlong"),
         "method.language_floor": (method.adaptive, "method.adaptive=true"),
-        "method.max_refills": (config.reward.accuracy or config.reward.custom, "reward.accuracy or reward.custom"),
+        "method.max_refills": (
+            config.reward.accuracy or config.reward.custom or config.reward.group,
+            "reward.accuracy or reward.custom",
+        ),
         "data.validation_limit": (config.data.validation, "data.validation"),
     }
     for key, (is_met, needed) in needs.items():

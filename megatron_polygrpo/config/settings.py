@@ -69,6 +69,7 @@ class DataConfig:
         "How an answer names its choice. At `auto` the file's rows decide.",
         choices=("auto", "label", "text", "from-0", "from-1"),
     )
+    unlabelled: bool = setting(False, "Keep rows that have no answer. They earn no accuracy, and count in none.")
     limit: int | None = setting(None, "Train on a fixed random subset of this many problems.", at_least=1)
     validation: str | None = setting(
         None, "Held-out problems: a source like those above, or a share of them such as 0.05."
@@ -139,6 +140,11 @@ class MethodConfig:
         choices=("response", "token", "constant"),
     )
     scale_advantages: bool = setting(True, "Divide the advantages by their group's standard deviation.")
+    advantages: str | None = setting(
+        None,
+        "A `file.py:function` that gives [a whole step's advantages](your-own-method.md#advantages).",
+        fixed=Fixed.STUDY,
+    )
     mask_truncated: bool = setting(False, "A response that was cut off counts in its group's mean, but has no loss.")
     max_refills: int = setting(
         0,
@@ -168,8 +174,16 @@ class RewardConfig:
     )
     detector: str | None = setting(None, "A fastText language-identification model: a path or a Hub id. Unset, CLD2.")
     custom: list[str] = setting([], "Further rewards, each `module:function` or `file.py:function`.", fixed=Fixed.STUDY)
+    group: list[str] = setting(
+        [],
+        "Further rewards that see [a question's responses together](your-own-method.md#a-reward-for-a-group).",
+        fixed=Fixed.STUDY,
+    )
     timeout_seconds: float = setting(
-        120.0, "A custom reward that takes longer on one response stops the run.", above=0, fixed=Fixed.NOWHERE
+        120.0,
+        "A reward or advantage function that takes longer on one call stops the run.",
+        above=0,
+        fixed=Fixed.NOWHERE,
     )
 
 
@@ -414,7 +428,7 @@ class RunConfig:
     )
     wandb: str | None = setting(None, "Also log to this Weights & Biases project. It needs the `wandb` extra.")
     allow_changes: list[str] = setting(
-        [], "Reward settings, or `data.train`, that this resume may change, as after mending a reward."
+        [], "Reward settings, `method.advantages` or `data.train`, which this resume may change, as after a mend."
     )
     stall_seconds: float = setting(120.0, "A learner rank that shows no life for this long ends the run.", at_least=1)
     device: str = setting("auto", "`auto` is `cuda` where there is a GPU.", choices=("auto", "cpu", "cuda"))
@@ -440,6 +454,11 @@ class Config:
     @property
     def responses_per_step(self) -> int:
         return self.train.questions_per_step * self.method.group_size
+
+    @property
+    def hooks(self) -> list[str]:
+        """Every function of the user's that a run calls."""
+        return [*self.reward.custom, *self.reward.group, *filter(None, [self.method.advantages])]
 
     @property
     def kl_share(self) -> float:

@@ -42,7 +42,7 @@ _PROSE = regex.compile(r"(?:\p{L}[\p{L}\p{M}]+,? ){3}|[\p{Han}\p{Hiragana}\p{Kat
 def names_both(cells: list[str], config: DataConfig) -> bool:
     """Whether a table's line is its header."""
     present = set(map(_spelling, cells))
-    return all(present.intersection(map(_spelling, _wanted(role, config))) for role in ("question", "answer"))
+    return all(present.intersection(map(_spelling, _wanted(role, config))) for role in _required(config))
 
 
 def choose_columns(sample: Sequence[dict[str, Any]], config: DataConfig, source: str) -> dict[str, Column]:
@@ -59,13 +59,16 @@ def choose_columns(sample: Sequence[dict[str, Any]], config: DataConfig, source:
         filled = [column for column in found if any(cell(row, column) not in (None, "") for row in sample)]
         if found:
             chosen[role] = (filled or found)[0]
-        elif (named := _named(role, config)) or role in ("question", "answer"):
+        elif (named := _named(role, config)) or role in _required(config):
             raise UserError(
                 f"{source} has no {f'column {named!r}' if named else f'{role} column'}. "
                 f"Set data.{role}_column to one of: {', '.join('.'.join(column) for column in available[:40])}."
+                + (" To train without answers, set data.unlabelled=true." if role == "answer" and not named else "")
             )
     if chosen["question"] == ("instruction",) and ("input",) in available:  # Alpaca's layout splits the question
         chosen["input"] = ("input",)
+    if "answer" not in chosen:
+        return chosen
     if not config.answer_column and holds_solutions(sample, chosen["answer"]):
         others = [column for column in available if column not in chosen.values()]
         chosen["answer"] = _short_answers(sample, chosen["answer"], others, source)
@@ -156,6 +159,10 @@ def cell(row: dict[str, Any], column: Column | None) -> Any:
     for key in column:
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def _required(config: DataConfig) -> tuple[str, ...]:
+    return ("question",) if config.unlabelled else ("question", "answer")
 
 
 def _named(role: str, config: DataConfig) -> str | None:

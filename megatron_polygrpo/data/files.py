@@ -235,7 +235,7 @@ def _find_header(lines: list[str], path: Path, is_header: IsHeader) -> tuple[str
     widest = max((names for _, names, _ in splits[: 3 * len(_DELIMITERS)]), key=len)
     raise UserError(
         f"{path} has no header that names a question and an answer; it begins with {str(widest)[:200]}. "
-        "Add one, or set data.question_column and data.answer_column."
+        "Add one, or set data.question_column and data.answer_column. With data.unlabelled=true, a question is enough."
     )
 
 

@@ -58,6 +58,7 @@ class Reading:
     columns: dict[str, Column]
     of_solutions: bool  # the answer's column holds working, and not only results
     unused: list[str]  # columns of prose
+    keeps_unlabelled: bool = False
     answer_key: str = "label"  # how an answer names its choice
     problems: list[Problem] = field(default_factory=list)
     remarks: Counter[str] = field(default_factory=Counter)
@@ -129,7 +130,7 @@ def _without_conflicts(problems: list[Problem]) -> list[Problem]:
     conflicts: dict[int, str] = {}
     keys = [hash(_respaced(problem.question)) for problem in problems]  # a second copy would double the memory
     for key, problem in zip(keys, problems, strict=True):
-        other = first.setdefault(key, problem)
+        other = first.setdefault(key, problem) if problem.answer else problem
         if other is not problem and key not in conflicts and _contradicts(problem, other):
             conflicts[key] = f"{problem.place} has {problem.answer}, and {other.place} has {other.answer}"
     if not conflicts:
@@ -160,16 +161,17 @@ def _read(source: Source, config: DataConfig, keep_columns: bool) -> Reading:
         raise UserError(f"{source.name} has no rows.")
     rows = [row for _, row in sample]
     columns = choose_columns(rows, config, source.name)
-    of_solutions = columns["answer"][-1].casefold() in SOLUTION_NAMES or holds_solutions(rows, columns["answer"])
-    reading = Reading(source.name, columns, of_solutions, unused_prose(rows, columns))
-    if "choices" in columns:
+    answers = columns.get("answer")
+    of_solutions = answers is not None and (answers[-1].casefold() in SOLUTION_NAMES or holds_solutions(rows, answers))
+    reading = Reading(source.name, columns, of_solutions, unused_prose(rows, columns), config.unlabelled)
+    if "choices" in columns and answers:
         sample += source.rows  # a file that is sorted by answer shows its last choice only at its end
         reading.answer_key = _answer_key([row for _, row in sample], reading, config.choice_answer)
     typed = set()
     for place, row in chain(sample, source.rows):
         try:
             problem = _problem(row, place, reading, source.language)
-            if not problem.answer.isdecimal() and isinstance(cell(row, columns["answer"]), WrittenNumber | float):
+            if not problem.answer.isdecimal() and isinstance(cell(row, answers), WrittenNumber | float):
                 typed.add(len(reading.problems))
             reading.problems.append(replace(problem, columns=with_numbers(row)) if keep_columns else problem)
         except UnusableRow as reason:
@@ -220,7 +222,13 @@ def _problem(row: dict[str, Any], place: str, reading: Reading, source_language:
     except UserError as error:
         raise UserError(f"{reading.name} {place}: {error}") from error
 
-    answer = _answer(row, place, reading, question, language, wrapped=wrapper_language is not None)
+    try:
+        answer = _answer(row, place, reading, question, language, wrapped=wrapper_language is not None)
+    except UnusableRow as reason:
+        if not reading.keeps_unlabelled:
+            raise
+        reading.remark(f"{reason}, kept as unlabelled", place)
+        answer = ""
     if "choices" in columns:
         options, answer = _options(cell(row, columns["choices"]), answer, reading)
         question += options
@@ -232,7 +240,7 @@ def _problem(row: dict[str, Any], place: str, reading: Reading, source_language:
 def _options(value: Any, answer: str, reading: Reading) -> tuple[str, str]:
     """The lines that follow the question, and the answer as one of their labels."""
     choices = read_written_choices(value)
-    label = ANSWER_KEYS[reading.answer_key](answer, choices)
+    label = ANSWER_KEYS[reading.answer_key](answer, choices) if answer else ""
     if not choices and isinstance(value, str) and value.strip(" []"):
         return f"\n{text_of(value, 'choice')}", answer
     if choices and label is None:
@@ -243,7 +251,7 @@ def _options(value: Any, answer: str, reading: Reading) -> tuple[str, str]:
 def _answer(
     row: dict[str, Any], place: str, reading: Reading, question: str, language: str | None, wrapped: bool
 ) -> str:
-    answer = plain_answer(read_answer(cell(row, reading.columns["answer"])))
+    answer = plain_answer(read_answer(cell(row, reading.columns.get("answer"))))
     if (
         (wrapped or "<<" in answer or reading.of_solutions)
         and "choices" not in reading.columns

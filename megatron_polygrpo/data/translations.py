@@ -87,11 +87,12 @@ def match_translations(problems: Sequence[Problem], ids_are_named: bool) -> Matc
         return Matches(_joined(keys, wordings), exact=True)
 
     distinct = dict(zip(wordings, answers, strict=True)).values()
-    if _chance_of_one_answer(distinct) - (len(versions) - 1) / max(1, len(distinct) - 1) > _FEW_ANSWERS:
+    are_few = _chance_of_one_answer(distinct) - (len(versions) - 1) / max(1, len(distinct) - 1) > _FEW_ANSWERS
+    if are_few or not all(problem.answer for problem in problems):
         raise Unmatched(
             "data.validation cannot tell which rows are translations of each other: they share no id, are not in one "
-            "order in every language, and have few distinct answers. Give a problem's translations one id and name "
-            "its column in data.id_column, or give the held-out problems as a file of their own."
+            "order in every language, and have few distinct answers, or none. Give a problem's translations one id and "
+            "name its column in data.id_column, or give the held-out problems as a file of their own."
         )
     return Matches(_joined(answers, wordings), exact=False)
 

@@ -45,7 +45,7 @@ def split_problems(problems: Sequence[Problem], config: DataConfig) -> tuple[Seq
         return problems, []
     if (share := validation_share(config)) is not None:
         return _split_by_share(problems, share, config)
-    source = replace(config, train=[config.validation])
+    source = replace(config, train=[config.validation], unlabelled=False)
     held_out = select_problems(read_sources(source, splits=FOR_VALIDATION), limit=None)
     return _without(problems, held_out, config), subset(held_out, config.validation_limit)
 
@@ -58,11 +58,14 @@ def validation_fingerprint(held_out: Sequence[Problem], config: DataConfig) -> s
 def _split_by_share(
     problems: Sequence[Problem], share: float, config: DataConfig
 ) -> tuple[list[Problem], list[Problem]]:
-    wanted = max(1, round(min(share * len(problems), config.validation_limit or math.inf)))
+    """Only a row with an answer can be scored. Its unlabelled translations are neither scored nor trained on."""
+    labelled = [row for row, problem in enumerate(problems) if problem.answer]
+    require(bool(labelled), "data.validation needs answers, and data.train has none. Name a file that has them.")
+    wanted = max(1, round(min(share * len(labelled), config.validation_limit or math.inf)))
     keys = _match(problems, config).keys
-    held = _choose(keys, problems, wanted)
+    held = _choose([keys[row] for row in labelled], [problems[row] for row in labelled], wanted)
     trained = [problem for problem, key in zip(problems, keys, strict=True) if key not in held]
-    held_out = [problem for problem, key in zip(problems, keys, strict=True) if key in held]
+    held_out = [problems[row] for row in labelled if keys[row] in held]
     require(bool(trained), "data.validation leaves nothing to train on. Give the held-out problems as a file.")
     require(
         len(held_out) >= wanted / 2,
@@ -104,6 +107,7 @@ def _without(problems: Sequence[Problem], held_out: Sequence[Problem], config: D
     if config.id_column:
         # Two files may each count from 0, so the answer must agree too.
         ids = {(problem.id, answer_key(problem.answer)) for problem in held_out if problem.id is not None}
+        ids |= {(identifier, answer_key("")) for identifier, _ in ids if config.unlabelled}
         leaking |= {row for row, problem in enumerate(problems) if (problem.id, answer_key(problem.answer)) in ids}
     if not leaking:
         return problems

@@ -74,7 +74,7 @@ class Evaluator:
         self.conditions = conditions
         self.prompter = prompter
         # A benchmark is only graded. The training rewards were not written for its questions.
-        self.reward_function = RewardFunction(replace(config.reward, custom=[], language=0.0))
+        self.reward_function = RewardFunction(replace(config.reward, custom=[], group=[], language=0.0))
 
     def check_fit(self, context: int, remedy: str = "Lower eval.max_new_tokens.") -> None:
         """A benchmark with questions left out would be another benchmark."""

@@ -4,16 +4,14 @@ import ast
 import hashlib
 import site
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
-
-from megatron_polygrpo.grading.custom import CustomReward
 
 _LIBRARY_FOLDERS = (*site.getsitepackages(), site.getusersitepackages())
 
 
-def custom_fingerprint(rewards: Mapping[str, CustomReward]) -> str:
+def custom_fingerprint(rewards: Mapping[str, Callable[..., object]]) -> str:
     """Of each function's name, its file's code, and that of the user's modules which that imports, however deep.
 
     Files may move, and their comments, quotes and spacing may change.

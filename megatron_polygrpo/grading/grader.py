@@ -39,7 +39,7 @@ def grade(
     if echo and _squeezed(mark + extracted) in _squeezed(prompt):
         return Grade(extracted, correct=False, format=False, too_short=too_short)
 
-    verdict = is_gold(extracted, answer, languages) if len(parts) == 1 else _are_gold(parts, either, answer, languages)
+    verdict = _are_gold(parts, either, answer, languages) if answer else False  # an unlabelled problem has none
     well_formed = marked and thinking is not None and not too_short and not echo
     return Grade(extracted, bool(verdict), well_formed, too_short, failed=verdict is None, marked=marked)
 
@@ -50,6 +50,8 @@ def grade_rewards(result: Grade, config: RewardConfig) -> dict[str, float]:
 
 def _are_gold(parts: list[str], either: bool, gold: str, languages: tuple[str, ...]) -> bool | None:
     """Several parts are right if together they are the gold's list, or if each of them is the gold."""
+    if len(parts) == 1:
+        return is_gold(parts[0], gold, languages)
     spellings = list(dict.fromkeys(parts))
     if len(spellings) > MAX_ITEMS or max(map(len, spellings)) > MAX_ANSWER_CHARACTERS:
         return False

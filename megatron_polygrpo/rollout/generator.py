@@ -10,6 +10,7 @@ from megatron_polygrpo.base.records import Chunk, Group
 from megatron_polygrpo.config.resolve import colocated
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.data.prompt_source import PromptSource
+from megatron_polygrpo.grading.custom import Hook, with_advantages
 from megatron_polygrpo.grading.rewards import RewardFunction
 from megatron_polygrpo.rollout.drafts import Draft, TokenBudget
 from megatron_polygrpo.rollout.sampler import Sampler
@@ -20,7 +21,7 @@ GRADERS = 8
 
 def chunk_tokens(config: Config) -> float:
     """How much work the learner waits for. It overlaps with sampling only where the two run apart."""
-    needs_whole_step = config.train.updates_per_step > 1 or config.method.max_refills
+    needs_whole_step = config.train.updates_per_step > 1 or config.method.max_refills or config.method.advantages
     if config.rollout.backend != "sglang" or colocated(config) or needs_whole_step:
         return math.inf
     dp, pp = config.parallel.dp, config.parallel.pp
@@ -37,12 +38,14 @@ class RolloutGenerator:
         reward_function: RewardFunction,
         sampler: Sampler,
         state: dict[str, Any],
+        advantages: Hook | None = None,
     ) -> None:
-        """`state` is an earlier generator's."""
+        """`state` is an earlier generator's. `advantages` is the function that `method.advantages` names."""
         self.config = config
         self.source = source
         self.reward_function = reward_function
         self.sampler = sampler
+        self.advantages = advantages
         self.graders = ThreadPoolExecutor(GRADERS, "grader")
         source.load_state_dict(state)
         self.carried = [Draft.from_state_dict(each, source) for each in state.get("carried", [])]
@@ -63,10 +66,13 @@ class RolloutGenerator:
         self._take(step)
         while self.stream and math.isinf(chunk_tokens(config)):
             self._take(step)
+        refills = config.method.max_refills
+        while refills and self.batches <= refills and sum(group.is_mixed for group in self.groups) < wanted:
+            self._take(step)
+        if self.advantages:
+            self.groups = with_advantages(self.advantages, sorted(self.groups, key=lambda group: group.index))
         taken = self.groups[self.handed_over :]
-        if config.method.max_refills:
-            while sum(group.is_mixed for group in self.groups) < wanted and self.batches <= config.method.max_refills:
-                self._take(step)
+        if refills:
             taken = fill_with_untied(self.groups, wanted)
         elif config.train.updates_per_step > 1:  # the updates share out the groups by their index
             taken = [replace(group, index=index) for index, group in enumerate(taken)]

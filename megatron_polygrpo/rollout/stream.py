@@ -89,5 +89,6 @@ class GroupStream:
             self.reward_function(problem, prompt, completion, self.prompter.decode(completion.tokens))
             for prompt, completion in zip(prompts, draft.written, strict=True)
         ]
+        self.reward_function.add_group_rewards(problem, responses)
         advantages = group_advantages([response.reward for response in responses], self.scale_advantages)
         return Group(index, problem, responses, advantages)

@@ -18,6 +18,7 @@ from megatron_polygrpo.data.prompter import Prompter
 from megatron_polygrpo.data.validation import split_problems, validation_fingerprint, validation_share
 from megatron_polygrpo.evaluation.periodic import PeriodicEvaluation
 from megatron_polygrpo.evaluation.validation import Validation, link_best, validated_questions
+from megatron_polygrpo.grading import custom
 from megatron_polygrpo.grading.rewards import RewardFunction
 from megatron_polygrpo.models.architecture import prompt_limit
 from megatron_polygrpo.models.locate import Model, read_side_files
@@ -59,6 +60,7 @@ class Inputs:
     reward_function: RewardFunction
     evaluation: PeriodicEvaluation | None
     validation: Validation | None
+    advantages: custom.Hook | None
 
 
 def prepare_inputs(config: Config) -> Inputs:
@@ -66,7 +68,15 @@ def prepare_inputs(config: Config) -> Inputs:
     find_model(config, weights=False)
     require(not config.run.wandb or bool(find_spec("wandb")), "run.wandb needs its client. Run: pip install wandb")
     reward_function = RewardFunction(config.reward, config.rollout.max_new_tokens)
-    problems = load_problems(config.data, bool(config.reward.custom))
+    entry = config.method.advantages
+    advantages = custom.Hook("method.advantages", entry, config.reward.timeout_seconds) if entry else None
+    hooks = {
+        "reward.custom": reward_function.custom,
+        "reward.group": reward_function.of_groups,
+        "method.advantages": [advantages] if advantages else [],
+    }
+    problems = load_problems(config.data, bool(config.hooks))
+    custom.check_question_languages([hook for named in hooks.values() for hook in named], problems)
     began_with = RunFolder(config.run.dir).read_record().get("fingerprints", {})
     model = find_model(config, weights=True)
     if began_with and model.is_checkpoint:
@@ -86,7 +96,7 @@ def prepare_inputs(config: Config) -> Inputs:
         "model.path": fingerprint(model, as_stored=True),
         "model.path's tokenizer": prompter.fingerprint(),
         WEIGHTS: weights_checksum(model),
-        "reward.custom": reward_function.fingerprint(),
+        **{setting: custom.fingerprint(named) for setting, named in hooks.items()},
         "data.validation": validation_fingerprint(held_out, config.data),
         "data.train": prompt_source.fingerprint(),
         "data.validation's share": problems_fingerprint(held_out),
@@ -95,7 +105,7 @@ def prepare_inputs(config: Config) -> Inputs:
     log.info("Training on %s problems.", f"{len(prompt_source.usable):,}")
     if validation:
         log.info("Validating on %d.", len(validation.problems))
-    return Inputs(start, prompt_source, prompter, reward_function, evaluation, validation)
+    return Inputs(start, prompt_source, prompter, reward_function, evaluation, validation, advantages)
 
 
 def _begin(config: Config, model: Model, steps: int, fingerprints: dict[str, str]) -> Start:

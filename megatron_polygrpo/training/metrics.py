@@ -8,7 +8,6 @@ from megatron_polygrpo.training.language_metrics import language_metrics
 
 PER_RESPONSE: dict[str, Callable[[Response], float]] = {
     "reward": lambda response: response.reward,
-    "accuracy": lambda response: response.grade.correct,
     "format": lambda response: response.grade.format,
     "too_short": lambda response: response.grade.too_short,
     "truncated": lambda response: response.completion.truncated,
@@ -18,13 +17,16 @@ PER_RESPONSE: dict[str, Callable[[Response], float]] = {
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
     responses = [response for group in groups for response in group.responses]
-    by_language: dict[str, list[Response]] = {}
-    for response in responses:
-        by_language.setdefault(response.prompt.language or "free", []).append(response)
+    labelled = [response for group in groups if group.problem.answer for response in group.responses]
+    by_language = _by_language(responses)
 
     metrics = {name: fmean(map(value, responses)) for name, value in PER_RESPONSE.items()}
+    if labelled:
+        metrics["accuracy"] = _accuracy(labelled)
+        metrics |= {f"accuracy/{code}": _accuracy(theirs) for code, theirs in sorted(_by_language(labelled).items())}
     metrics |= {
         "tied": fmean(group.tied for group in groups),
+        "with_gradient": fmean(group.has_gradient for group in groups),
         "groups": len(groups),
         "grading_failures": sum(response.grade.failed for response in responses),
         "prompt_length": fmean(len(response.prompt.tokens) for response in responses),
@@ -37,6 +39,17 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
     metrics["stale_tokens"] = _stale_share(responses)
     metrics |= {f"stale_tokens/{code}": _stale_share(theirs) for code, theirs in sorted(by_language.items())}
     return metrics | language_metrics(groups)
+
+
+def _by_language(responses: Sequence[Response]) -> dict[str, list[Response]]:
+    by_language: dict[str, list[Response]] = {}
+    for response in responses:
+        by_language.setdefault(response.prompt.language or "free", []).append(response)
+    return by_language
+
+
+def _accuracy(responses: Sequence[Response]) -> float:
+    return fmean(response.grade.correct for response in responses)
 
 
 def _stale_share(responses: Sequence[Response]) -> float:

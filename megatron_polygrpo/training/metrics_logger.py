@@ -91,9 +91,10 @@ class MetricsLogger:
             )
         if self.tied_steps >= self.config.train.max_tied_steps and not last_step:
             last = self.last
+            right = f"{last['accuracy']:.0%} of responses were right" if "accuracy" in last else "no row had an answer"
             raise RunError(
                 f"Every group was tied in {self.tied_steps} steps in a row (train.max_tied_steps), so there is nothing "
-                f"to learn from. In the last step {last['accuracy']:.0%} of responses were right, {last['format']:.0%} "
+                f"to learn from. In the last step {right}, {last['format']:.0%} "
                 f"had the format and {last['truncated']:.0%} were cut off. Read "
                 f"{self.run.rollout_file(last['step'])}; then try easier or harder problems, a worked example in "
                 "prompt.examples, or more rollout.max_new_tokens."
@@ -105,11 +106,11 @@ class MetricsLogger:
 
     def _count(self, metrics: dict[str, Any]) -> None:
         self.last = metrics
-        self.tied_steps = self.tied_steps + 1 if metrics["tied"] == 1 else 0
+        self.tied_steps = self.tied_steps + 1 if metrics["tied"] == 1 and not metrics.get("with_gradient") else 0
         self.skipped_steps = self.skipped_steps + 1 if metrics["skipped_updates"] else 0
 
     def _show(self, metrics: dict[str, Any]) -> None:
-        summary = ", ".join(f"{key} {metrics[key]:.2f}" for key in SHOWN)
+        summary = ", ".join(f"{key} {metrics[key]:.2f}" for key in SHOWN if key in metrics)
         summary += f", length {metrics['response_length']:.0f}"
         if "kl" in metrics:
             summary += f", kl {metrics['kl']:.2g}"
@@ -143,7 +144,7 @@ def _rows(step: int, group: Group) -> list[dict[str, Any]]:
             "prefix": response.prompt.prefix,
             "response": response.text,
             "extracted": response.grade.extracted,
-            "correct": response.grade.correct,
+            "correct": response.grade.correct if group.problem.answer else None,
             "format": response.grade.format,
             "truncated": response.completion.truncated,
             "rewards": response.rewards,

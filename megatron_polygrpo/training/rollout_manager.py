@@ -109,8 +109,9 @@ class RolloutManager:
         return EmbeddedSampler(self.config, model.folder, prompter.stop_ids, prompter.stop_strings)
 
     def _open_generator(self, state: dict[str, Any]) -> RolloutGenerator:
+        inputs = self.inputs
         return RolloutGenerator(
-            self.config, self.inputs.prompt_source, self.inputs.reward_function, self.sampler, state
+            self.config, inputs.prompt_source, inputs.reward_function, self.sampler, state, inputs.advantages
         )
 
     def _verify(self) -> None:

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from megatron_polygrpo.config.settings import RewardConfig
+from megatron_polygrpo.grading.custom import fingerprint
 from megatron_polygrpo.grading.custom_fingerprint import format_2_fingerprints
 from megatron_polygrpo.grading.rewards import RewardFunction
 
@@ -32,12 +33,12 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("entry", ["scoring:score", "outer:score", "outer.py:score"])
 def test_every_file_that_a_reward_reaches_counts_and_its_comments_do_not(folder, entry):
     rewards = RewardFunction(RewardConfig(custom=[entry]))
-    before = rewards.fingerprint()
+    before = fingerprint(rewards.custom)
     for name in ("scoring/rules.py", "scoring/deep/late.py", "shared.py", "unrelated.py"):
         (folder / name).write_text("# A comment.\n" + FILES[name].replace("1", "(1)"))
-        assert rewards.fingerprint() == before
+        assert fingerprint(rewards.custom) == before
         (folder / name).write_text(FILES[name].replace("1", "0"))
-        assert (rewards.fingerprint() == before) == (name == "unrelated.py")
+        assert (fingerprint(rewards.custom) == before) == (name == "unrelated.py")
         (folder / name).write_text(FILES[name])
 
 
