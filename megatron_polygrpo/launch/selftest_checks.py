@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from megatron_polygrpo.base.files import read_json_lines
 from megatron_polygrpo.base.run_folder import RunFolder, step_name
@@ -162,6 +163,7 @@ def _share_kept(config: Config, start: Model, step: int, export: Path) -> float:
 
 
 def _load(folder: Path) -> torch.nn.Module:
+    disable_progress_bar()
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
