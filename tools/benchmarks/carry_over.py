@@ -1,6 +1,7 @@
-"""Decoding rounds and stale tokens with and without `rollout.carry_over`, through the generator and a real server.
+"""Decoding rounds and stale tokens with `rollout.carry_over`, through the generator and a real server.
 
-Both are counts, so the model is small and nothing is learned. Every run waits for all in its first and last steps.
+Both are counts, so the model is small and nothing is learned. Waiting for all would take as many rounds as the longest
+response to a step's questions had tokens. The first and last steps do wait for all, and are left out of ours.
 """
 
 from argparse import Namespace
@@ -21,7 +22,14 @@ from megatron_polygrpo.rollout.generator import RolloutGenerator
 from megatron_polygrpo.rollout.sampler import Sampler
 from megatron_polygrpo.training.metrics import rollout_metrics
 
-QUESTIONS, STEPS = (8, 3) if TINY else (256, 14) if work.ON_GPU else (32, 8)
+QUESTIONS, STEPS = (8, 3) if TINY else (256, 20) if work.ON_GPU else (256, 6)
+SMALLEST = {
+    "num_hidden_layers": 1,
+    "hidden_size": 64,
+    "num_attention_heads": 1,
+    "intermediate_size": 64,
+    "vocab_size": 320,
+}
 SHARE = 0.25 if TINY else 0.05
 
 
@@ -35,22 +43,23 @@ def sample(config: Config, model: Model, sampler: Sampler) -> dict[str, Any]:
             learned, metrics = generator.take_groups()
             rounds.append(metrics["rounds"])
             groups.append(learned)
-    questions = [group.problem.question for step in groups for group in step]
+    whole = [group for step in groups for group in step]
+    longest = {group.problem.question: max(len(each.completion.tokens) for each in group.responses) for group in whole}
+    batches = (source.questions(step) for step in range(1, STEPS + 1))
+    waiting = [max(longest[question.problem.question] for question in batch) for batch in batches]
     between = rollout_metrics([group for step in groups[1:-1] for group in step])
     return {
-        "each_question_once": len(questions) == len(set(questions)) == QUESTIONS * STEPS,
-        "tokens": sum(len(each.completion.tokens) for step in groups for group in step for each in group.responses),
+        "times_fewer_rounds": fmean(waiting) / fmean(rounds[1:-1]),
+        "each_question_once": len(whole) == len(longest) == QUESTIONS * STEPS,
         "rounds_by_step": rounds,
-        "rounds": fmean(rounds[1:-1]),
+        "rounds_if_waiting": waiting,
     } | {name: value for name, value in between.items() if name.startswith("stale_tokens")}
 
 
 def run(args: Namespace, scratch: Path) -> dict[str, Any]:
-    model = write_random_model(scratch / "model", work.SMALL | {"num_hidden_layers": 1}, torch.float32)
+    model = write_random_model(scratch / "model", work.SMALL | SMALLEST, torch.float32)
     config = work.make_config(*scripted.write_task(scratch / "task", model.folder, QUESTIONS, STEPS), *args.settings)
     scripted.force_lengths(scripted.Lengths(args.lengths))
+    config.rollout.carry_over = SHARE
     with work.serving(config, model) as pool:
-        waiting = sample(config, model, pool)
-        config.rollout.carry_over = SHARE
-        carrying = sample(config, model, pool)
-    return {"times_fewer_rounds": waiting["rounds"] / carrying["rounds"], "waiting": waiting, "carrying": carrying}
+        return sample(config, model, pool)
