@@ -53,6 +53,7 @@ def prepare_selftest(given: Config) -> Config:
         # With nothing clipped or thinned, Adam's first moment holds the very gradient.
         "train.max_grad_norm=1e9",
         "train.tied_keep=1",
+        "method.beta=1e-9",  # the reference runs, but the gradient that is checked has no KL term
         "checkpoint.every=1",
         f"checkpoint.keep={STEPS}",
     ]

@@ -69,7 +69,7 @@ def test_its_verdict(fault, seed, tmp_path, monkeypatch, capsys):
     if not subject:
         steps = tiny.metrics(selftest.Path(toy.run.dir))
         assert not any(step["tied"] for step in steps)
-        micro_batches = -(-(steps[0]["tokens/sampled"] + 800) // toy.train.micro_batch_tokens)
+        micro_batches = -(-(steps[0]["tokens/sampled"] + 100) // toy.train.micro_batch_tokens)
         assert micro_batches > 1 and steps[0]["tokens/sampled"] / micro_batches > HEAD_CHUNK_TOKENS["cuda"]
 
 
