@@ -13,6 +13,7 @@ BENCH = Path(__file__).parents[1] / "tools" / "bench.py"
 # For each, the keys that lead to a figure, and whether it starts servers.
 FIGURES = {
     "learner": (["speedup_over_trl"], False),
+    "sft": (["small", "speedup_over_trl"], False),
     "flops": (["half tied", "stock_over_ours"], False),
     "head": (["stock_gib"], False),
     "overhead": (["critical_path_seconds"], False),

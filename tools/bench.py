@@ -12,7 +12,7 @@ import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 
-NAMES = ["learner", "flops", "head", "overhead", "sampling", "carry-over", "publish", "step", "fp8", "convert"]
+NAMES = ["learner", "sft", "flops", "head", "overhead", "sampling", "carry-over", "publish", "step", "fp8", "convert"]
 # These need no GPU and take arguments of their own, such as data sets. `all` leaves them out.
 MEASUREMENTS = [
     "grading",

@@ -64,6 +64,20 @@ def sequence_log_ratio(logprobs: Tensor, old: Tensor, response: Tensor, response
 
 def policy_loss(method: MethodConfig, logprobs: Tensor, inputs: LossInputs) -> LossOutputs:
     """The gradient of each token's loss flows through its own log-prob alone, so any run of tokens may be given."""
+    if method.is_supervised:
+        loss = -logprobs
+        clipped = torch.zeros_like(logprobs, dtype=torch.bool)
+    else:
+        loss, clipped = _clipped_loss(method, logprobs, inputs)
+    kl = torch.zeros_like(logprobs)
+    if inputs.reference_logprobs is not None:
+        drift = (inputs.reference_logprobs - logprobs).clamp(max=MAX_LOG_RATIO)
+        kl = (drift.expm1() - drift) * (1 if inputs.kl_scale is None else inputs.kl_scale)
+    return LossOutputs(loss + method.beta * kl, kl.detach(), clipped)
+
+
+def _clipped_loss(method: MethodConfig, logprobs: Tensor, inputs: LossInputs) -> tuple[Tensor, Tensor]:
+    """With whether each token was clipped."""
     current = logprobs.detach()
     old = current if inputs.old_logprobs is None else inputs.old_logprobs
     log_ratio = current - old if inputs.sequence_log_ratio is None else inputs.sequence_log_ratio
@@ -77,13 +91,7 @@ def policy_loss(method: MethodConfig, logprobs: Tensor, inputs: LossInputs) -> L
         clipped = bounded * inputs.advantages < ratio * inputs.advantages
         surrogate = torch.where(clipped, bounded, ratio) * inputs.advantages
     importance = (old - inputs.sampler_logprobs).exp().clamp(max=method.importance_cap)
-    loss = -importance * surrogate
-
-    kl = torch.zeros_like(current)
-    if inputs.reference_logprobs is not None:
-        drift = (inputs.reference_logprobs - logprobs).clamp(max=MAX_LOG_RATIO)
-        kl = (drift.expm1() - drift) * (1 if inputs.kl_scale is None else inputs.kl_scale)
-    return LossOutputs(loss + method.beta * kl, kl.detach(), clipped)
+    return -importance * surrogate, clipped
 
 
 def logprob_grad(method: MethodConfig, inputs: LossInputs, logprobs: Tensor, tokens: slice) -> Tensor:

@@ -28,6 +28,7 @@ TRAINING = {
     "response_length": "Response length (tokens)",
     "truncated": "Truncated (%)",
     "tied": "Groups with all rewards equal (%)",
+    "loss": "Loss",
     "kl": "KL to the starting model (nats a token)",
 }
 LANGUAGE = {

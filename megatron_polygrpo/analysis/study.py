@@ -128,7 +128,7 @@ def _check_matched(arm: str, config: Config, given: Config) -> None:
     )
     sizes = [each.method.group_size for each in (config, given)]
     require(
-        sizes[0] == sizes[1],
+        sizes[0] == sizes[1] or config.method.is_supervised,
         f"The arm {arm} has {sizes[0]} responses to a question, and the config has {sizes[1]}. "
         "Give the arm as a file in which method.free and method.constrained add up to the same.",
     )

@@ -26,6 +26,7 @@ class Problem:
     place: str = ""  # the file and row, for messages
     columns: Mapping[str, Any] = field(default_factory=lambda: _NO_COLUMNS, compare=False)  # for custom rewards
     id: str | None = field(default=None, compare=False)  # from the id column, which its translations may share
+    worked: str = field(default="", compare=False)  # the response that supervised training learns
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,11 +26,12 @@ def run(args: argparse.Namespace) -> None:
         overrides.append(f"data.train={json.dumps(sources, ensure_ascii=False)}")
     config = apply_overrides(Config(), overrides)
     check_config(config)
-    readings = list(read_sources(config.data))
+    readings = list(read_sources(config.data, worked=config.method.is_supervised))
     problems = select_problems(readings, config.data.limit)
     if args.json:
         for problem in problems:
             line = {"question": problem.question, "answer": problem.answer, "language": problem.language}
+            line |= {"response": problem.worked} if problem.worked else {}
             print(json.dumps(line, ensure_ascii=False))
         return
 
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _is_override(word: str) -> bool:
     key, equals, _ = word.partition("=")
-    is_config = word.endswith(".yaml")
+    is_config = word.endswith(".yaml") or (word.startswith("variants/") and not Path(word).exists())
     return is_config or (bool(equals) and "/" not in key and "." in key and not Path(word).exists())
 
 
@@ -59,3 +60,5 @@ def _print_group(config: Config, problem: Problem) -> None:
             print(f"{turn['role']}: {turn['content']}")
         if words := first_words(config.prompt, language):
             print(f"assistant, after the thinking tag: {words}")
+        if config.method.is_supervised:
+            print(f"assistant: {problem.worked}")

@@ -61,7 +61,7 @@ def check_config(config: Config) -> None:
 
 def is_mendable(key: str) -> bool:
     """Whether a run may go on with a change to it, once told to."""
-    return key.startswith("reward.") or key in ("method.advantages", "data.train")
+    return key.startswith("reward.") or key in ("method.advantages", "data.train", "data.response_column")
 
 
 def _check_value(key: str, spec: dataclasses.Field, value: Any) -> None:
@@ -76,7 +76,10 @@ def _check_value(key: str, spec: dataclasses.Field, value: Any) -> None:
 
 
 def _check_method(method: MethodConfig, prompt: PromptConfig) -> None:
-    require(method.group_size >= 2, "method.free + method.constrained must be at least 2.")
+    least = 1 if method.is_supervised else 2
+    require(method.group_size >= least, f"method.free + method.constrained must be at least {least}.")
+    if method.is_supervised:
+        _check_supervised(method, prompt)
     check_prompt(prompt)
     require(
         not method.adaptive
@@ -90,6 +93,18 @@ def _check_method(method: MethodConfig, prompt: PromptConfig) -> None:
     check_languages("method.languages", [name for name in method.languages if name != OWN_LANGUAGE])
 
 
+def _check_supervised(method: MethodConfig, prompt: PromptConfig) -> None:
+    require(
+        not method.constrained or method.languages == [OWN_LANGUAGE],
+        "method.objective=sft has one response to a question, so it cannot ask for other languages. "
+        "Use variants/sft, or set method.languages=[question].",
+    )
+    idle = {"method.advantages": method.advantages, "method.max_refills": method.max_refills}
+    idle |= {"prompt.prefix": prompt.prefix}
+    for key, value in idle.items():
+        require(not value, f"{key} has no effect with method.objective=sft, which samples nothing. Unset it.")
+
+
 def check_effects(config: Config, began_with: dict[str, Any] | None = None) -> None:
     """Refuses what would seem to change the results and could not. A run that has begun with it may go on."""
     method = config.method
@@ -98,7 +113,7 @@ def check_effects(config: Config, began_with: dict[str, Any] | None = None) -> N
     changed = _changed(config, began_with)
     for key in ("method.objective", "method.clip", "method.clip_high"):
         require(
-            train.updates_per_step > 1 or key not in changed,
+            train.updates_per_step > 1 or changed.get(key) in (None, "sft"),
             f"{key}={changed.get(key)} has no effect at one update a step, where every ratio is 1. "
             "Set train.updates_per_step to 2 or more.",
         )

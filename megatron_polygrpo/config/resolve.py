@@ -34,7 +34,10 @@ def resolve_auto(config: Config, device: str) -> None:
     require(not on_gpu or train.precision != "fp32", "On a GPU there is no fused attention in fp32. Use bf16 or fp8.")
     shares = colocated(config)
     require(not (shares and rollout.max_staleness), "rollout.max_staleness=1 needs rollout.placement=separate.")
-    require(rollout.transport != "ipc" or shares, "rollout.transport=ipc needs SGLang with rollout.placement=shared.")
+    require(
+        rollout.transport != "ipc" or shares or not config.needs_sampler,
+        "rollout.transport=ipc needs SGLang with rollout.placement=shared.",
+    )
     require(
         not shares or replicas(config) * rollout.tp <= config.parallel.ranks,
         f"rollout.replicas x rollout.tp = {replicas(config) * rollout.tp} exceeds the {config.parallel.ranks} GPUs "
@@ -80,7 +83,7 @@ def sglang_python(rollout: RolloutConfig) -> str:
 
 
 def starts_servers(config: Config) -> bool:
-    return config.rollout.backend == "sglang" and not config.rollout.urls
+    return config.rollout.backend == "sglang" and not config.rollout.urls and config.needs_sampler
 
 
 def colocated(config: Config) -> bool:

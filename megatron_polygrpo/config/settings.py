@@ -59,6 +59,9 @@ class DataConfig:
     language_column: str | None = setting(None, "The column of the question's language, where it has no usual name.")
     context_column: str | None = setting(None, "A column that goes before the question, where it has no usual name.")
     id_column: str | None = setting(None, "The column that a problem's translations share, where it has no usual name.")
+    response_column: str | None = setting(
+        None, "The worked responses that `variants/sft` trains on. Rows that have none are left out."
+    )
     decimal_mark: str = setting(
         "auto",
         "Decides a gold answer such as 1.250. At `auto` the file's other answers do.",
@@ -128,8 +131,9 @@ class MethodConfig:
     language_floor: float = setting(0.3, "The share of the bandit's draw that stays uniform.", above=0, at_most=1)
     objective: str = setting(
         "grpo",
-        "The ratio is per token, per sequence, or a clipped weight on each token's log-prob.",
-        choices=("grpo", "gspo", "cispo"),
+        "The ratio is per token, per sequence, or a clipped weight on each token's log-prob. "
+        "`sft` is [supervised training](your-own-method.md#supervised-training).",
+        choices=("grpo", "gspo", "cispo", "sft"),
     )
     clip: float = setting(0.2, "The ratio is clipped to 1 ± this.", above=0)
     clip_high: float | None = setting(None, "The ratio's upper bound is 1 + this. Unset, it is `method.clip`.", above=0)
@@ -157,6 +161,10 @@ class MethodConfig:
     @property
     def group_size(self) -> int:
         return self.free + self.constrained
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.objective == "sft"
 
 
 @dataclass
@@ -454,6 +462,10 @@ class Config:
     @property
     def responses_per_step(self) -> int:
         return self.train.questions_per_step * self.method.group_size
+
+    @property
+    def needs_sampler(self) -> bool:
+        return not self.method.is_supervised or bool(self.data.validation or self.eval.every)
 
     @property
     def hooks(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Chooses the columns that hold the question, the answer and the language."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +9,7 @@ import regex
 
 from megatron_polygrpo.base.errors import UserError
 from megatron_polygrpo.config.settings import DataConfig
-from megatron_polygrpo.data.layouts import UnusableRow, read_answer
+from megatron_polygrpo.data.layouts import UnusableRow, read_answer, read_worked
 from megatron_polygrpo.data.solutions import is_prose, is_worked_solution
 
 Column = tuple[str, ...]  # keys from the row inwards: verl's answer is ("reward_model", "ground_truth")
@@ -31,6 +31,7 @@ USUAL_NAMES = {
     "context": ("body", "passage", "context"),  # SVAMP and ASDiv keep a problem's facts apart from its question
 }
 SOLUTION_NAMES = ("chosen", "solution", "output", "response")
+_WORKED_NAMES = ("response", "completion", "solution", "output", "chosen", "messages", "conversations", "answer")
 _OTHER_ANSWER = re.compile(
     r"(?:final|exact|short|numeric(?:al)?|true|right|reference|gold(?:en)?|gt|)(?:answer|ans|result)s?"
 )
@@ -75,6 +76,20 @@ def choose_columns(sample: Sequence[dict[str, Any]], config: DataConfig, source:
     if not config.question_column and "context" not in chosen:
         _check_questions_are_whole(sample, chosen, source)
     return chosen
+
+
+def choose_worked(sample: Sequence[dict[str, Any]], named: str | None, source: str) -> Column:
+    """The named column, or else the first usual one that holds more than final answers."""
+    available = list(dict.fromkeys(column for row in sample for column in _columns(row)))
+    for name in [named] if named else _WORKED_NAMES:
+        for column in (column for column in available if _spelling(".".join(column)) == _spelling(name)):
+            texts = list(filter(None, _answers(sample, column, read_worked)))
+            if named or sum(is_worked_solution(text) or is_prose(text) for text in texts) > len(texts) / 2:
+                return column
+    raise UserError(
+        f"{source} has no {f'column {named!r}' if named else 'column of worked responses'}. "
+        f"Set data.response_column to one of: {', '.join('.'.join(column) for column in available[:40])}."
+    )
 
 
 def _check_questions_are_whole(sample: Sequence[dict[str, Any]], chosen: dict[str, Column], source: str) -> None:
@@ -131,11 +146,11 @@ def _short_answers(sample: Sequence[dict[str, Any]], solutions: Column, others: 
     return solutions
 
 
-def _answers(sample: Sequence[dict[str, Any]], column: Column) -> list[str]:
+def _answers(sample: Sequence[dict[str, Any]], column: Column, read: Callable[[Any], str] = read_answer) -> list[str]:
     texts = [""] * len(sample)
     for index, row in enumerate(sample):
         with suppress(UnusableRow):  # it is reported when it is read
-            texts[index] = read_answer(cell(row, column))
+            texts[index] = read(cell(row, column))
     return texts
 
 

@@ -45,15 +45,27 @@ def read_question(value: Any) -> tuple[str, str | None]:
     """The question, and the language that its wrapper names."""
     if isinstance(value, dict):
         value = value.get("stem", value)
-    elif isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
-        turns = [(turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in value]
-        value = [content for speaker, content in turns if speaker in ("user", "human")]
+    elif _is_chat(value):
+        value = _said_by(value, ("user", "human"))
     text = text_of(value, "question")
     if not text.startswith("Below is an instruction") or "### Instruction:" not in text:
         return text, None
     wrapper, _, rest = text.partition("### Instruction:")
     named = _WRAPPER_LANGUAGE.search(wrapper)
     return rest.partition("### Response:")[0].strip(), named[1] or named[2] if named else None
+
+
+def read_worked(value: Any) -> str:
+    """A worked response as written, or the assistant's turn."""
+    return text_of(_said_by(value, ("assistant", "gpt")) if _is_chat(value) else value, "response")
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(turn, dict) for turn in value)
+
+
+def _said_by(chat: list[dict[str, Any]], speakers: tuple[str, ...]) -> list[Any]:
+    return [turn.get("content", turn.get("value")) for turn in chat if turn.get("role", turn.get("from")) in speakers]
 
 
 def has_format_instruction(text: str) -> bool:

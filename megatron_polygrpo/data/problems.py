@@ -23,6 +23,7 @@ from megatron_polygrpo.data.columns import (
     Column,
     cell,
     choose_columns,
+    choose_worked,
     holds_solutions,
     names_both,
     unused_prose,
@@ -35,6 +36,7 @@ from megatron_polygrpo.data.layouts import (
     plain_answer,
     read_answer,
     read_question,
+    read_worked,
     text_of,
     without_format_instruction,
 )
@@ -78,28 +80,28 @@ class Reading:
             yield f"{count:,} {'row' if count == 1 else 'rows'} {remark}: {places}"
 
 
-def load_problems(config: DataConfig, keep_columns: bool = False) -> Sequence[Problem]:
-    """With `keep_columns`, each problem holds on to its whole row."""
-    return select_problems(read_sources(config, keep_columns), config.limit)
+def load_problems(config: DataConfig, keep_columns: bool = False, worked: bool = False) -> Sequence[Problem]:
+    """With `keep_columns`, each problem holds on to its whole row. With `worked`, it must have a worked response."""
+    return select_problems(read_sources(config, keep_columns, worked=worked), config.limit)
 
 
 def read_sources(
-    config: DataConfig, keep_columns: bool = False, splits: Sequence[str] = FOR_TRAINING
+    config: DataConfig, keep_columns: bool = False, splits: Sequence[str] = FOR_TRAINING, worked: bool = False
 ) -> Iterator[Reading]:
-    for reading in read_quietly(config, keep_columns, splits):
+    for reading in read_quietly(config, keep_columns, splits, worked):
         for report in reading.reports():
             log.warning("%s: %s", reading.name, report)
         yield reading
 
 
 def read_quietly(
-    config: DataConfig, keep_columns: bool = False, splits: Sequence[str] = FOR_TRAINING
+    config: DataConfig, keep_columns: bool = False, splits: Sequence[str] = FOR_TRAINING, worked: bool = False
 ) -> Iterator[Reading]:
     if not config.train:
         raise UserError("Set data.train to a file, a folder, a glob or a Hub id.")
     for entry in config.train:
         for source in find_sources(entry, lambda cells: names_both(cells, config), splits):
-            yield _read(source, config, keep_columns)
+            yield _read(source, config, keep_columns, worked)
 
 
 def select_problems(readings: Iterable[Reading], limit: int | None) -> list[Problem]:
@@ -155,12 +157,14 @@ def _contradicts(problem: Problem, other: Problem) -> bool:
     return not (is_gold(problem.answer, other.answer, ()) or is_gold(other.answer, problem.answer, ()))
 
 
-def _read(source: Source, config: DataConfig, keep_columns: bool) -> Reading:
+def _read(source: Source, config: DataConfig, keep_columns: bool, worked: bool) -> Reading:
     sample = list(islice(source.rows, _SAMPLE_ROWS))
     if not sample:
         raise UserError(f"{source.name} has no rows.")
     rows = [row for _, row in sample]
     columns = choose_columns(rows, config, source.name)
+    if worked or config.response_column:
+        columns["response"] = choose_worked(rows, config.response_column, source.name)
     answers = columns.get("answer")
     of_solutions = answers is not None and (answers[-1].casefold() in SOLUTION_NAMES or holds_solutions(rows, answers))
     reading = Reading(source.name, columns, of_solutions, unused_prose(rows, columns), config.unlabelled)
@@ -210,6 +214,9 @@ def _problem(row: dict[str, Any], place: str, reading: Reading, source_language:
         raise UnusableRow("without a question")
     if "context" in columns and (context := text_of(cell(row, columns["context"]), "context")) not in question:
         question = f"{context} {question}"
+    worked = read_worked(cell(row, columns["response"])) if "response" in columns else ""
+    if "response" in columns and not worked:
+        raise UnusableRow("without a worked response")
     if has_format_instruction(question):
         whole = question
         question = without_format_instruction(question)
@@ -234,7 +241,7 @@ def _problem(row: dict[str, Any], place: str, reading: Reading, source_language:
         question += options
     identifier = cell(row, columns.get("id"))
     identifier = str(identifier).strip() or None if identifier is not None else None
-    return Problem(question, sys.intern(answer), language, f"{reading.name} {place}", id=identifier)
+    return Problem(question, sys.intern(answer), language, f"{reading.name} {place}", id=identifier, worked=worked)
 
 
 def _options(value: Any, answer: str, reading: Reading) -> tuple[str, str]:

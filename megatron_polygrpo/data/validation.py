@@ -45,7 +45,7 @@ def split_problems(problems: Sequence[Problem], config: DataConfig) -> tuple[Seq
         return problems, []
     if (share := validation_share(config)) is not None:
         return _split_by_share(problems, share, config)
-    source = replace(config, train=[config.validation], unlabelled=False)
+    source = replace(config, train=[config.validation], unlabelled=False, response_column=None)
     held_out = select_problems(read_sources(source, splits=FOR_VALIDATION), limit=None)
     return _without(problems, held_out, config), subset(held_out, config.validation_limit)
 

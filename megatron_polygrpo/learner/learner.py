@@ -49,6 +49,7 @@ class Learner:
         self.config = config
         self.arch = arch
         self.steps = steps
+        self.temperature = 1.0 if config.method.is_supervised else config.rollout.temperature
         self.device = torch.device(config.run.device)
         if not parallel_state.model_parallel_is_initialized():
             minutes = COLLECTIVE_TIMEOUT // timedelta(minutes=1)
@@ -147,13 +148,13 @@ class Learner:
                 forget_quantised_weights(self.reference)  # the backward pass needs the room
         trained = scored + packed(without_kl) or micro_batches([], self.config, self.device)
         batches = Batches(trained, packed(watched))
-        if stale:
+        if stale and not self.config.method.is_supervised:
             self._score(self.model, batches.trained + batches.watched, "old_logprobs")
         return batches
 
     def _score(self, model: torch.nn.Module, batches: list[MicroBatch], into: str) -> None:
         def keep(batch: MicroBatch, hidden: Tensor, weight: Tensor) -> None:
-            output = self.head(hidden, weight, batch.targets, self.config.rollout.temperature)
+            output = self.head(hidden, weight, batch.targets, self.temperature)
             setattr(batch.loss_inputs, into, output.logprobs)
 
         run_schedule(model, batches, keep, backward=False)
@@ -177,7 +178,7 @@ class Learner:
                 yield
 
     def _loss(self, batch: MicroBatch, hidden: Tensor, weight: Tensor) -> Tensor | None:
-        method, temperature, inputs = self.config.method, self.config.rollout.temperature, batch.loss_inputs
+        method, temperature, inputs = self.config.method, self.temperature, batch.loss_inputs
         old = inputs.old_logprobs
         if method.objective == "gspo" and old is not None:
             current = self.head(hidden, weight, batch.targets, temperature).logprobs
@@ -203,6 +204,8 @@ class Learner:
         means["entropy"] = (sums["entropy"] + surprise) / len(samples)
         if not self.config.method.beta:
             del means["kl"]
+        if self.config.method.is_supervised:
+            del means["sampler_gap"], means["clipped"]
         if self.device.type == "cuda":
             # Each rank's own growth: in a maximum of what they hold, a fuller rank would hide another's leak.
             before, self.held_bytes = self.held_bytes, torch.cuda.memory_allocated()

@@ -16,6 +16,7 @@ from megatron_polygrpo.data.problems import load_problems
 from megatron_polygrpo.data.prompt_source import PromptSource
 from megatron_polygrpo.data.prompter import Prompter
 from megatron_polygrpo.data.validation import split_problems, validation_fingerprint, validation_share
+from megatron_polygrpo.data.worked import WorkedResponses
 from megatron_polygrpo.evaluation.periodic import PeriodicEvaluation
 from megatron_polygrpo.evaluation.validation import Validation, link_best, validated_questions
 from megatron_polygrpo.grading import custom
@@ -61,6 +62,7 @@ class Inputs:
     evaluation: PeriodicEvaluation | None
     validation: Validation | None
     advantages: custom.Hook | None
+    worked: WorkedResponses | None
 
 
 def prepare_inputs(config: Config) -> Inputs:
@@ -75,7 +77,7 @@ def prepare_inputs(config: Config) -> Inputs:
         "reward.group": reward_function.of_groups,
         "method.advantages": [advantages] if advantages else [],
     }
-    problems = load_problems(config.data, bool(config.hooks))
+    problems = load_problems(config.data, bool(config.hooks), config.method.is_supervised)
     custom.check_question_languages([hook for named in hooks.values() for hook in named], problems)
     began_with = RunFolder(config.run.dir).read_record().get("fingerprints", {})
     model = find_model(config, weights=True)
@@ -101,11 +103,15 @@ def prepare_inputs(config: Config) -> Inputs:
         "data.train": prompt_source.fingerprint(),
         "data.validation's share": problems_fingerprint(held_out),
     }
+    worked = None
+    if config.method.is_supervised:
+        worked = WorkedResponses(prompter, prompt_source.problems, config.rollout.max_new_tokens)
+        fingerprints["data.response_column"] = worked.fingerprint()
     start = _begin(config, model, prompt_source.steps, fingerprints)
     log.info("Training on %s problems.", f"{len(prompt_source.usable):,}")
     if validation:
         log.info("Validating on %d.", len(validation.problems))
-    return Inputs(start, prompt_source, prompter, reward_function, evaluation, validation, advantages)
+    return Inputs(start, prompt_source, prompter, reward_function, evaluation, validation, advantages, worked)
 
 
 def _begin(config: Config, model: Model, steps: int, fingerprints: dict[str, str]) -> Start:

@@ -15,6 +15,7 @@ from megatron_polygrpo.training.metrics_logger import MetricsLogger
 from megatron_polygrpo.training.restoring import restore_learner
 from megatron_polygrpo.training.resuming import roll_back
 from megatron_polygrpo.training.rollout_manager import RolloutManager
+from megatron_polygrpo.training.supervised import SupervisedManager
 
 
 def train(config: Config, inputs: Inputs | None, host: str) -> None:
@@ -24,7 +25,8 @@ def train(config: Config, inputs: Inputs | None, host: str) -> None:
         start = ranks.on_rank_0(lambda: cast(Inputs, inputs).start)
         if start.finished:
             return
-        rollouts = RolloutManager(config, inputs, host, ranks, watch)
+        manager = SupervisedManager if config.method.is_supervised else RolloutManager
+        rollouts = manager(config, inputs, host, ranks, watch)
         state, resumed = restore_learner(config, start, ranks)
         learner = state.learner
         done = resumed["step"]

@@ -25,6 +25,7 @@ from megatron_polygrpo.training.sinks import Sinks
 log = logging.getLogger(__name__)
 
 SHOWN = ("reward", "accuracy", "format", "entropy", "tied", "truncated")
+SHOWN_IF_SUPERVISED = ("loss", "entropy", "format", "truncated")
 JSON = msgspec.json.Encoder(enc_hook=lambda value: value.tolist())  # NumPy's arrays and numbers
 
 
@@ -110,7 +111,8 @@ class MetricsLogger:
         self.skipped_steps = self.skipped_steps + 1 if metrics["skipped_updates"] else 0
 
     def _show(self, metrics: dict[str, Any]) -> None:
-        summary = ", ".join(f"{key} {metrics[key]:.2f}" for key in SHOWN if key in metrics)
+        shown = SHOWN_IF_SUPERVISED if self.config.method.is_supervised else SHOWN
+        summary = ", ".join(f"{key} {metrics[key]:.2f}" for key in shown if key in metrics)
         summary += f", length {metrics['response_length']:.0f}"
         if "kl" in metrics:
             summary += f", kl {metrics['kl']:.2g}"

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from megatron_polygrpo.base.errors import RunError, Stopped
 from megatron_polygrpo.base.records import Chunk, Group
@@ -23,6 +23,20 @@ from megatron_polygrpo.training.inputs import Inputs
 from megatron_polygrpo.training.weight_sync import PROBE, WeightSync
 
 
+class Generator(Protocol):
+    """Where a step's samples come from. RolloutGenerator says what each call does."""
+
+    state: dict[str, Any]
+
+    def next_chunk(self, step: int) -> Chunk: ...
+
+    def take_groups(self) -> tuple[list[Group], dict[str, float]]: ...
+
+    def finish_sampling(self) -> None: ...
+
+    def repeat_lost_requests(self) -> None: ...
+
+
 class RolloutManager:
     """Every rank makes the same calls. The samplers, the prompts and the grading are on rank 0."""
 
@@ -32,7 +46,8 @@ class RolloutManager:
         self.inputs = cast(Inputs, inputs)
         self.ranks = ranks
         self.watch = watch
-        self.sampler = ranks.make_on_rank_0(self._open_sampler, host)
+        if config.needs_sampler:
+            self.sampler = ranks.make_on_rank_0(self._open_sampler, host)
         if colocated(config):
             ranks.on_rank_0(lambda: self.sampler.sleep())
         self.run_id = secrets.token_hex(4)  # an attached server may hold another run's step of the same number
@@ -108,7 +123,7 @@ class RolloutManager:
             return ServerPool(self.config, prompter.stop_ids, host, model.arch.family, prompter.stop_strings)
         return EmbeddedSampler(self.config, model.folder, prompter.stop_ids, prompter.stop_strings)
 
-    def _open_generator(self, state: dict[str, Any]) -> RolloutGenerator:
+    def _open_generator(self, state: dict[str, Any]) -> Generator:
         inputs = self.inputs
         return RolloutGenerator(
             self.config, inputs.prompt_source, inputs.reward_function, self.sampler, state, inputs.advantages

@@ -79,7 +79,7 @@ def allowed_changes(config: Config, record: Record, fingerprints: dict[str, str]
         if key in fixed and not _is_same(old, now[key])
     }
     for key in contents:
-        if contents[key] != fingerprints[key]:
+        if contents[key] != fingerprints.get(key):
             breaches[key] = f"{key} has other content than when this run began."
     for key, breach in breaches.items():
         require(key in config.run.allow_changes, f"{breach} {_remedy(RunFolder(config.run.dir), key, record)}")

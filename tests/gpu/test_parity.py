@@ -33,6 +33,7 @@ CASES = {
     "qwen3-fp8": Case(0.05, ("train.precision=fp8",), {"kind": "qwen3", "head_dim": 128}),
     "lora": Case(0.01, ("train.lora_rank=8", "train.recompute=true"), {"kind": "qwen3", "head_dim": 64}),
     "lora-fp8": Case(0.05, ("train.lora_rank=8", "train.precision=fp8")),
+    "sft": Case(0.01, ("variants/sft",), {"tied_groups": ()}),
     "tensorwise": Case(0.05, ("train.precision=fp8",)),
     "blockwise": Case(0.05, ("train.precision=fp8", "train.fp8_recipe=blockwise")),
 }
@@ -87,5 +88,5 @@ def test_the_learner_is_close_to_transformers(run_in, layout, case):
         for name, (first, second) in {name: [step[name] for step in expected["gradients"]] for name in errors}.items():
             ours = seen["gradients"][1][name]
             assert "_A" in name or relative_error(ours, second) < max(relative_error(ours, first), 8 * tolerance), name
-    assert results[f"{case}-same-start"]["metrics"][0]["kl"] == 0
+    assert results[f"{case}-same-start"]["metrics"][0].get("kl") == (None if case == "sft" else 0)
     assert all(rank["agrees"] for rank in seen["ranks"])

@@ -5,15 +5,18 @@ import dataclasses
 import numpy as np
 import torch
 
-from megatron_polygrpo.base.records import Sample
+from megatron_polygrpo.algorithm.advantages import group_advantages, group_samples, kl_weight
+from megatron_polygrpo.base.records import Completion, Group, Problem, Prompt, Response, Sample
 from megatron_polygrpo.config.reading import apply_overrides
 from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.grading.custom import Hook, with_advantages
 from megatron_polygrpo.models.architecture import read_architecture
 from megatron_polygrpo.models.lora import FreshAdapters
 from megatron_polygrpo.models.pieces import read_tensor
 from megatron_polygrpo.models.weight_map import trained_weights
 from tests import tiny
 from tests.learner import reference
+from tests.own_method import write_examples
 
 SETTINGS = [
     *("run.device=cpu", "train.precision=fp32", "train.lr=1e-3", "train.updates_per_step=2", "method.beta=0.1"),
@@ -33,6 +36,7 @@ def make_case(
     steps=3,
     shared="some",
     kl_groups=None,
+    own_advantages=None,
     **model,
 ):
     """The reference is a perturbed policy, lengths are uneven, and some importance weights reach their cap.
@@ -57,9 +61,34 @@ def make_case(
             samples.append(tied if group in tied_groups else sample)
         for parameter in hf.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.02)
+    if own_advantages:
+        samples = within_language(folder, config, samples, own_advantages)
     hf.save_pretrained(folder / "original")
     original = policy if config.train.lora_rank else folder / "original"
     return {"config": config, "policy": policy, "original": original, "samples": samples, "steps": steps, "cuts": cuts}
+
+
+def within_language(folder, config, samples, part):
+    """Under the documented advantage function. The KL is on the "even" or the "odd" groups, or the "whole" step.
+
+    Group 1 is tied and has advantages. Group 3 is not tied and has none, being alone in its languages.
+    """
+    rewards = [[1, 0, 2], [1, 1, 1], [0, 2, 0], [0, 1, 2]]
+    groups = []
+    for index, earned in enumerate(rewards):
+        languages = ["sw", "th", "bn"] if index == 3 else [None, "de", "zh"]
+        responses = [
+            Response(Prompt(code, "", s.prompt, 0), Completion(s.response, s.logprobs, False), "", None, {"r": reward})
+            for s, code, reward in zip(samples[3 * index :], languages, earned, strict=False)
+        ]
+        groups.append(Group(index, Problem("", ""), responses, group_advantages(earned)))
+    groups = with_advantages(Hook("method.advantages", f"{write_examples(folder)}:within_language", 60), groups)
+    if part == "whole":  # by hand, so that the oracle owes nothing to the thinning
+        advantages = [advantage for group in groups for advantage in group.advantages]
+        return [dataclasses.replace(s, advantage=a, weight=1.0) for s, a in zip(samples, advantages, strict=True)]
+    config.train.tied_keep = 0.5
+    step = next(step for step in range(99) if bool(kl_weight(0, 4, 0.5, 0, step)) == (part == "even"))
+    return [sample for group in groups for sample in group_samples(config, group, step)]
 
 
 def expected_for(case):

@@ -134,7 +134,7 @@ def run_case(config, policy, original, samples, steps, cuts):
 
     learner.optimizer.update, before = watched_update, weights()
     for step in range(1, steps + 1):
-        seen["logprobs"].append(torch.tensor(np.concatenate(learner.logprobs(samples, config.rollout.temperature))))
+        seen["logprobs"].append(torch.tensor(np.concatenate(learner.logprobs(samples, learner.temperature))))
         edges = [0, *cuts, len(samples)]
         chunks = [Chunk(samples[edges[n] : edges[n + 1]], last=n == len(cuts)) for n in range(len(cuts) + 1)]
         for chunk in chunks:

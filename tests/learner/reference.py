@@ -18,6 +18,8 @@ def logprobs(model, prompt, response, temperature):
 
 
 def token_losses(new, old, start, sample, method):
+    if method.objective == "sft":
+        return -new
     if method.objective == "gspo":
         ratio = (new - old).mean().exp().detach() * (new - new.detach()).exp()  # arXiv 2507.18071, GSPO-token
     else:
@@ -57,6 +59,7 @@ def trained(model):
 
 def train(policy, original, samples, config, steps, adapters=None):
     model, frozen, settings = load(policy), load(original), config.train
+    temperature = 1.0 if config.method.objective == "sft" else config.rollout.temperature
     before = {name: p.detach().clone() for name, p in model.named_parameters()}
     if settings.lora_rank:
         model = with_adapters(model, settings, adapters)
@@ -68,7 +71,7 @@ def train(policy, original, samples, config, steps, adapters=None):
     adam = torch.optim.AdamW(groups, lr=settings.lr, betas=betas, eps=settings.adam_epsilon)
 
     def score(scorer, sample):
-        return logprobs(scorer, sample.prompt.tolist(), sample.response.tolist(), config.rollout.temperature)
+        return logprobs(scorer, sample.prompt.tolist(), sample.response.tolist(), temperature)
 
     seen = {"logprobs": [], "gradients": [], "norms": [], "entropy": []}
     schedule = {
@@ -81,7 +84,7 @@ def train(policy, original, samples, config, steps, adapters=None):
     for _ in range(steps):
         with torch.no_grad():
             old, start = ([score(scorer, sample) for sample in samples] for scorer in (model, frozen))
-            every = [distributions(model, s.prompt, s.response, config.rollout.temperature) for s in samples]
+            every = [distributions(model, s.prompt, s.response, temperature) for s in samples]
         seen["logprobs"].append(torch.cat(old))
         seen["entropy"].append(sum(float(-(d.exp() * d).sum(1).mean()) for d in every) / len(samples))
         for update in range(settings.updates_per_step):

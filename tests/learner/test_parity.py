@@ -56,6 +56,12 @@ CASES = MAIN | {
             "train.adam_epsilon=1e-4",
         ]
     },
+    "sft": {"settings": ["variants/sft", ONE_UPDATE], "tied_groups": (), "steps": 2},
+    "sft-lora": {"settings": ["variants/sft", "train.lora_rank=4"], "tied_groups": (), "steps": 1},
+    **{
+        f"within-language-{part}": {"settings": [ONE_UPDATE], "steps": 1, "own_advantages": part}
+        for part in ("whole", "even", "odd")
+    },
     "token-mean-streamed": {"settings": [ONE_UPDATE, TOKEN_MEAN], "cuts": (3, 9, 12), "steps": 1},
     "lora-tied": {"settings": ["train.lora_rank=4"], "tied": True},
     "lora-qwen3-recompute": {"kind": "qwen3", "head_dim": 8, "settings": ["train.lora_rank=4", "train.recompute=true"]},
@@ -88,7 +94,7 @@ FEW = {
 # The loss sees one token at a time, wherever that is, so its forms and the schedules need only one layout.
 ALONE = {name for name in MAIN if "gspo" in name and name != "llama-untied-gspo"}
 ALONE |= {"llama-untied-grpo", "qwen3-dapo", "mistral-cispo-cosine", "constant-divisor-linear", "other-cap-and-adam"}
-ALONE |= {"fewer-kv-heads-than-server-ranks"}
+ALONE |= {"fewer-kv-heads-than-server-ranks", "sft-lora", *(name for name in CASES if "within-language" in name)}
 RUNS = {
     name: (layout, [case for case in CASES if name == "alone" or case not in ALONE]) for name, layout in LAYOUTS.items()
 } | FEW
@@ -187,6 +193,14 @@ def test_thinning_leaves_the_mean_gradient_and_the_mean_metrics_unchanged(seen_i
     for name in ("kl", "sampler_gap"):
         left_out, counted, weighted_up = (seen["metrics"][0][name] for seen in (dropped, whole, kept))
         assert (7 * left_out + weighted_up) / 8 == pytest.approx(counted, 1e-5) and left_out != weighted_up
+
+
+def test_skipping_and_thinning_leave_the_mean_gradient_of_a_users_advantages(seen_in, cases, expected):
+    halves = [seen_in("alone")[f"within-language-{half}"]["gradients"][0] for half in ("even", "odd")]
+    for name, gradient in expected["within-language-whole"]["gradients"][0].items():
+        assert relative_error((halves[0][name] + halves[1][name]) / 2, gradient) < 3e-4
+    work = {(sample.group, sample.weight, sample.kl_scale) for sample in cases["within-language-even"]["samples"]}
+    assert work == {(0, 1, 2), (1, 1, 0), (2, 1, 2), (3, 0, 1)}, "the tied group is trained on, and the last skipped"
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

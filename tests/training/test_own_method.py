@@ -43,6 +43,6 @@ def test_tied_groups_with_advantages_are_learned_and_do_not_stop_the_run(toy, tm
 
 
 def test_every_rival_is_an_arm_of_one_study_on_the_same_rows(toy, tmp_path):
-    arms = ["polygrpo", "language-reward", "strict-language", "self-consistency"]
+    arms = ["polygrpo", "language-reward", "strict-language", "self-consistency", "sft"]
     study, configs = plan_study(str(toy), [f"run.dir={tmp_path}"], arms, seeds=2)
     assert study.arms == arms and len({repr(config.data) for config in configs.values()}) == 1
