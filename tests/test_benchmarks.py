@@ -38,6 +38,7 @@ MEASUREMENTS = {
         "{problems} model.path={model} rollout.max_new_tokens=4 train.questions_per_step=2",
         "speedup_per_step",
     ),
+    "script-mask": ("{run}/config.yaml --questions 2", "masked"),
 }
 
 

@@ -24,6 +24,7 @@ MEASUREMENTS = [
     "kl-noise",
     "lora-merge",
     "whole-step",
+    "script-mask",
 ]
 
 if sys.argv[1:] and sys.argv[1] in MEASUREMENTS:

@@ -41,6 +41,7 @@ def group_samples(config: Config, group: Group, step: int) -> list[Sample]:
     samples = []
     for response, advantage in zip(group.responses, group.advantages, strict=True):
         done = response.completion
+        constraint = response.prompt.constraint
         masked = config.method.mask_truncated and done.truncated
         sample = Sample(
             prompt=response.prompt.tokens,
@@ -52,6 +53,7 @@ def group_samples(config: Config, group: Group, step: int) -> list[Sample]:
             kl_scale=kl_scale,
             masked=masked,
             stale=done.stale,
+            mask_states=constraint.states(done.tokens) if constraint else None,
         )
         samples.append(sample)
     return samples

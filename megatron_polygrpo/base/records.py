@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from megatron_polygrpo.base.token_masks import Constraint
+
 _NO_COLUMNS: Mapping[str, Any] = {}  # shared, since there may be millions of problems
 SHAPING_REWARDS = ("format", "language", "overlong")  # they judge how a response is written, and not what it achieves
 
@@ -39,6 +41,7 @@ class Prompt:
     seed: int
     style: str = "paper"  # the format asked for
     prefix: str = ""  # the response's forced first words: the end of `tokens`, and no part of `text`
+    constraint: Constraint | None = None  # on the response's tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +128,7 @@ class Sample:
     kl_scale: float = 1.0  # of its KL term, beside `weight`; at 0 the reference need not score it
     masked: bool = False  # its tokens do not count in a mean over tokens either
     stale: int = 0  # how many of its first tokens older weights wrote
+    mask_states: np.ndarray | None = None  # for each token of a constrained response; see TokenMasks
 
     def __len__(self) -> int:
         """The tokens that the model reads: the last one is only predicted."""

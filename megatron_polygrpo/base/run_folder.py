@@ -61,6 +61,7 @@ class RunFolder:
         self.best = self.checkpoint_root / "best"
         self.superseded = self.path / "superseded"
         self.live = self.path / "live"  # addresses and keys of running processes
+        self.masks = self.live / "masks.npz"  # for the servers
 
     @property
     def is_run(self) -> bool:

@@ -44,6 +44,11 @@ def check_config(config: Config) -> None:
         not (rollout.carry_over and config.method.max_refills),
         "rollout.carry_over learns every group, and method.max_refills drops some. Set one of them to 0.",
     )
+    require(
+        not (rollout.urls and config.method.script_constrained),
+        "method.script_constrained needs the servers that the run starts itself, which hold its masks. "
+        "Unset rollout.urls.",
+    )
     is_cut = config.eval.top_p < 1 or config.eval.top_k
     require(not is_cut or config.eval.temperature > 0, "eval.top_p and eval.top_k need eval.temperature above 0.")
     for key in config.run.allow_changes:
@@ -100,7 +105,7 @@ def _check_supervised(method: MethodConfig, prompt: PromptConfig) -> None:
         "Use variants/sft, or set method.languages=[question].",
     )
     idle = {"method.advantages": method.advantages, "method.max_refills": method.max_refills}
-    idle |= {"prompt.prefix": prompt.prefix}
+    idle |= {"method.script_constrained": method.script_constrained, "prompt.prefix": prompt.prefix}
     for key, value in idle.items():
         require(not value, f"{key} has no effect with method.objective=sft, which samples nothing. Unset it.")
 
@@ -128,6 +133,7 @@ def check_effects(config: Config, began_with: dict[str, Any] | None = None) -> N
         "train.lora_alpha": (train.lora_rank > 0, "train.lora_rank"),
         "train.final_lr_share": (train.schedule != "constant", "a train.schedule"),
         "reward.overlong_share": (config.reward.overlong > 0, "reward.overlong"),
+        "method.script_constrained": (method.constrained, "method.constrained"),
         "method.language_floor": (method.adaptive, "method.adaptive=true"),
         "method.max_refills": (
             config.reward.accuracy or config.reward.custom or config.reward.group,

@@ -127,6 +127,9 @@ class MethodConfig:
         ["en", "de", "fr", "es", "ru", "zh", "ja", "th", "bn", "sw"],
         "The languages drawn from. `question` stands for the question's own.",
     )
+    script_constrained: bool = setting(
+        False, "A response that is told a language can use [only its script](your-own-method.md#script-constraints)."
+    )
     adaptive: bool = setting(False, "A bandit chooses among the languages, by their recent mean advantage.")
     language_floor: float = setting(0.3, "The share of the bandit's draw that stays uniform.", above=0, at_most=1)
     objective: str = setting(

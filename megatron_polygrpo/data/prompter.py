@@ -20,7 +20,9 @@ from megatron_polygrpo.base.files import read_json
 from megatron_polygrpo.base.records import Problem, Prompt
 from megatron_polygrpo.base.stop_strings import StopStrings, cut_at_stop
 from megatron_polygrpo.base.styles import STYLES, opens_thinking
+from megatron_polygrpo.base.token_masks import Constraint, TokenMasks
 from megatron_polygrpo.config.settings import PromptConfig
+from megatron_polygrpo.data.scripts import script_masks, token_bytes
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,8 @@ class Prompter:
     def __init__(self, folder: Path, config: PromptConfig, vocab: int) -> None:
         self.config = config
         self.vocab = vocab
+        self.masks: TokenMasks | None = None
+        self._first_states: dict[str, int] = {}
         # Given no files, Transformers builds an empty tokenizer and raises nothing.
         files = ("tokenizer.json", "vocab.json", "tokenizer.model")
         require(any((folder / name).exists() for name in files), f"{folder} has no tokenizer: none of {files}.")
@@ -64,6 +68,11 @@ class Prompter:
         stops.append(self.tokenizer.eos_token_id)
         self.stop_ids = sorted({i for ids in stops for i in (ids if isinstance(ids, list) else [ids]) if i is not None})
         require(bool(self.stop_ids), f"The model in {folder} names no eos_token_id, so no response could end.")
+
+    def constrain(self, languages: Sequence[str]) -> None:
+        """From now on, a response that is asked for in one of these can use only its script."""
+        tokens = token_bytes(self.tokenizer, self.vocab)
+        self.masks, self._first_states = script_masks(languages, tokens, self.stop_ids, self.stop_strings.strings)
 
     def prompts(self, question: str, languages: Sequence[str | None], seeds: Sequence[int]) -> list[Prompt]:
         return self._prompts(question, languages, draw_wordings(self.config, languages, seeds[0]), seeds)
@@ -117,9 +126,23 @@ class Prompter:
         encoded = self.tokenizer(whole, add_special_tokens=not self.is_chat)["input_ids"]
         require(max(map(max, encoded)) < self.vocab, "The tokenizer has ids beyond the model's vocab_size.")
         return [
-            Prompt(language, text, np.array(ids, np.int32), seed, self.config.style, prefix)
+            Prompt(
+                language,
+                text,
+                np.array(ids, np.int32),
+                seed,
+                self.config.style,
+                prefix,
+                self._constraint(language, ids, prefix),
+            )
             for language, text, ids, seed, prefix in zip(languages, texts, encoded, seeds, prefixes, strict=True)
         ]
+
+    def _constraint(self, language: str | None, prompt: list[int], prefix: str) -> Constraint | None:
+        if self.masks is None or language not in self._first_states:
+            return None
+        state = self.masks.after(self._first_states[language], self.tokenizer.encode(prefix, add_special_tokens=False))
+        return Constraint(self.masks, state, len(prompt))
 
     def _prefix(self, text: str, language: str | None) -> str:
         """A free response gets the tag too, or it alone would have to earn that part of the format reward."""

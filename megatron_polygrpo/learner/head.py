@@ -4,13 +4,14 @@ No whole tokens-by-vocabulary matrix exists. The gradient is taken while a chunk
 stored for the backward pass and nothing is computed twice.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_polygrpo.base.token_masks import TokenMasks
 from megatron_polygrpo.learner.limits import HEAD_CHUNK_TOKENS
 
 # Given a chunk's log-probs and its place among the tokens, the loss's derivative by each.
@@ -28,7 +29,10 @@ class HeadOutput(NamedTuple):
 class Head:
     """The output layer and the softmax, with their backward pass."""
 
-    def __init__(self, vocab: int, group: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(
+        self, vocab: int, group: dist.ProcessGroup, device: torch.device, masks: TokenMasks | None = None
+    ) -> None:
+        self.masks = masks
         self.vocab = vocab
         self.group = group
         self.chunk = HEAD_CHUNK_TOKENS[device.type]
@@ -44,9 +48,10 @@ class Head:
         targets: Tensor,
         temperature: float,
         logprob_grad: LogprobGrad | None = None,
+        states: Sequence[int] = (),
     ) -> HeadOutput:
         """`hidden` is [tokens, hidden] and `weight` [vocabulary / TP, hidden]. With `logprob_grad`,
-        the weight's gradient is added to its `main_grad`."""
+        the weight's gradient is added to its `main_grad`. `states` name each token's mask."""
         first = self.group.rank() * len(weight)
         rows = weight[: self.vocab - first]  # without the padding
         columns = targets - first
@@ -60,6 +65,8 @@ class Head:
         for start in range(0, len(hidden), self.chunk):
             at = slice(start, start + self.chunk)
             logits = hidden[at] @ rows.T
+            if self.masks:  # a masked logit has no probability, and so gets no gradient
+                self.masks.apply(logits, states[at], first)
             chosen = torch.where(mine[at], logits.gather(1, columns[at])[:, 0].float() / temperature, 0)
             peak, mass, moment, chosen = self._from_all_ranks(torch.stack([*self.moments(logits, divisor), chosen]))
             normaliser = (peak + mass.log()).logsumexp(0)

@@ -18,6 +18,7 @@ from torch import Tensor
 from megatron_polygrpo.algorithm.loss import denominator, logprob_grad, policy_loss, sequence_log_ratio
 from megatron_polygrpo.algorithm.schedule import learning_rate
 from megatron_polygrpo.base.records import Chunk, Sample
+from megatron_polygrpo.base.token_masks import TokenMasks
 from megatron_polygrpo.config.settings import Config, MethodConfig
 from megatron_polygrpo.distributed.ranks import COLLECTIVE_TIMEOUT
 from megatron_polygrpo.learner.fp8 import forget_quantised_weights, fp8_off
@@ -44,7 +45,14 @@ class Batches(NamedTuple):
 class Learner:
     """This rank's share of the policy, the reference model and the optimizer."""
 
-    def __init__(self, config: Config, arch: Architecture, original: WeightSource, steps: int = 1) -> None:
+    def __init__(
+        self,
+        config: Config,
+        arch: Architecture,
+        original: WeightSource,
+        steps: int = 1,
+        masks: TokenMasks | None = None,
+    ) -> None:
         """`original` fills what is frozen. What is trained is left for `LearnerState.load`. `steps` are the run's."""
         self.config = config
         self.arch = arch
@@ -58,7 +66,7 @@ class Learner:
             )
         if self.device.type == "cuda":
             tensor_parallel.model_parallel_cuda_manual_seed(config.run.seed)
-        self.head = Head(arch.vocab, parallel_state.get_tensor_model_parallel_group(), self.device)
+        self.head = Head(arch.vocab, parallel_state.get_tensor_model_parallel_group(), self.device, masks)
 
         self.model = build_model(config, arch)
         self.parameters = list(mapped_parameters(self.model, config, arch))
@@ -115,7 +123,7 @@ class Learner:
         each = flat.tensor_split(ends[:-1].tolist())
 
         def finish(batch: MicroBatch, hidden: Tensor, weight: Tensor) -> None:
-            scores = self.head(hidden, weight, batch.targets, temperature)
+            scores = self.head(hidden, weight, batch.targets, temperature, states=batch.mask_states)
             for number, index in enumerate(batch.members):
                 each[index].copy_(scores.logprobs[batch.member == number])
 
@@ -154,7 +162,7 @@ class Learner:
 
     def _score(self, model: torch.nn.Module, batches: list[MicroBatch], into: str) -> None:
         def keep(batch: MicroBatch, hidden: Tensor, weight: Tensor) -> None:
-            output = self.head(hidden, weight, batch.targets, self.temperature)
+            output = self.head(hidden, weight, batch.targets, self.temperature, states=batch.mask_states)
             setattr(batch.loss_inputs, into, output.logprobs)
 
         run_schedule(model, batches, keep, backward=False)
@@ -181,10 +189,10 @@ class Learner:
         method, temperature, inputs = self.config.method, self.temperature, batch.loss_inputs
         old = inputs.old_logprobs
         if method.objective == "gspo" and old is not None:
-            current = self.head(hidden, weight, batch.targets, temperature).logprobs
+            current = self.head(hidden, weight, batch.targets, temperature, states=batch.mask_states).logprobs
             inputs.sequence_log_ratio = sequence_log_ratio(current, old, batch.member, len(batch.members))
         grad = partial(logprob_grad, method, inputs) if torch.is_grad_enabled() else None
-        output = self.head(hidden, weight, batch.targets, temperature, grad)
+        output = self.head(hidden, weight, batch.targets, temperature, grad, batch.mask_states)
         terms = policy_loss(method, output.logprobs, inputs)
         gap = ((output.logprobs if old is None else old) - inputs.sampler_logprobs).abs()
         weighted = torch.stack([*terms]) * batch.sample_weight * batch.response_share

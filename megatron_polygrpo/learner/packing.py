@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron_polygrpo.algorithm.loss import LossInputs, token_weight
 from megatron_polygrpo.base.prefix_tree import PrefixTree, common_length, prefix_order
 from megatron_polygrpo.base.records import Sample
+from megatron_polygrpo.base.token_masks import FREE
 from megatron_polygrpo.config.settings import MethodConfig
 from megatron_polygrpo.learner.limits import MAX_REPEATS
 
@@ -37,6 +38,7 @@ class MicroBatch:
     fresh_share: Tensor  # 1 over the number of its tokens that the newest weights wrote; 0 for the others
     sample_weight: Tensor
     loss_inputs: LossInputs
+    mask_states: list[int]  # empty where no response is constrained
 
 
 def input_tokens(sample: Sample) -> np.ndarray:
@@ -142,7 +144,15 @@ def pack(
             sampler_logprobs=joined([sample.logprobs for sample in chosen], torch.float32),
             kl_scale=per_token([sample.kl_scale for sample in chosen]),
         ),
+        mask_states=_mask_states(chosen),
     )
+
+
+def _mask_states(samples: Sequence[Sample]) -> list[int]:
+    if all(sample.mask_states is None for sample in samples):
+        return []
+    each = (np.full(len(s.response), FREE) if s.mask_states is None else s.mask_states for s in samples)
+    return np.concatenate(list(each)).tolist()
 
 
 def _fresh_share(sample: Sample) -> np.ndarray:

@@ -18,6 +18,7 @@ from megatron_polygrpo.base.errors import RunError
 from megatron_polygrpo.base.prefix_tree import PrefixTree
 from megatron_polygrpo.base.records import Completion, Prompt
 from megatron_polygrpo.base.stop_strings import StopStrings
+from megatron_polygrpo.base.token_masks import mask_state
 from megatron_polygrpo.config.resolve import concurrency
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.models.checksum import checksum
@@ -99,12 +100,19 @@ class EmbeddedSampler:
         generators = [np.random.default_rng(prompt.seed) for prompt in prompts]
         tokens: list[list[int]] = [[] for _ in prompts]
         logprobs: list[list[float]] = [[] for _ in prompts]
+        masks = next((prompt.constraint.masks for prompt in prompts if prompt.constraint), None)
+        states = [mask_state(prompt.constraint, prompt.tokens) for prompt in prompts]
         live = list(range(len(prompts)))  # the prompt in each row of the cache
         for length in range(1, max(most) + 1):
-            drawn, scores = draw(self.model.lm_head(hidden).float(), [generators[index].random() for index in live])
+            logits = self.model.lm_head(hidden).float()
+            if masks:
+                masks.apply(logits, [states[index] for index in live])
+            drawn, scores = draw(logits, [generators[index].random() for index in live])
             for index, token, logprob in zip(live, drawn.tolist(), scores.tolist(), strict=True):
                 tokens[index].append(token)
                 logprobs[index].append(logprob)
+                if masks:
+                    states[index] = masks.after(states[index], [token])
             rows = list(range(len(live)))
             for row in reversed(range(len(live))):
                 if length == most[live[row]] or self._has_ended(tokens[live[row]]):

@@ -1,9 +1,11 @@
 """HTTP calls to one SGLang server."""
 
 import asyncio
+import json
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -11,13 +13,16 @@ import msgspec
 import numpy as np
 
 from megatron_polygrpo.base.errors import RunError, SamplerLost
-from megatron_polygrpo.base.records import Completion
+from megatron_polygrpo.base.records import Completion, Prompt
 from megatron_polygrpo.base.stop_strings import StopStrings
+from megatron_polygrpo.base.token_masks import mask_state
 from megatron_polygrpo.rollout.completions import NOTHING_YET, join
 
 # SGLang guards these with --api-key, and the rest with --admin-api-key.
 PLAIN_ROUTES = ("generate", "model_info", "server_info", "begin_weight_update", "end_weight_update", "v1/loads")
 ATTEMPTS = 3
+# A pickle that only names the class of rollout/sglang_masks.py, and so suits any Python.
+MASKED = json.dumps({"callable": b"cpolygrpo_masks\nMasked\n.".hex()})
 SEGMENT_TOKENS = 64  # half a segment is wasted at a stop string, and each segment costs a request
 
 
@@ -92,7 +97,7 @@ class ServerClient:
         return msgspec.json.decode(content) if content and response.content_type == "application/json" else None
 
     async def generate(
-        self, prompts: Sequence[np.ndarray], sampling: dict[str, Any], version: str, stop_strings: StopStrings
+        self, prompts: Sequence[Prompt], sampling: dict[str, Any], version: str, stop_strings: StopStrings
     ) -> list[Completion]:
         """The server has no tokenizer, so we look for stop strings between segments, and drop what follows one."""
         if not stop_strings.strings:
@@ -101,16 +106,18 @@ class ServerClient:
         for length in range(0, sampling["max_new_tokens"], SEGMENT_TOKENS):
             if not (live := [index for index, completion in enumerate(written) if completion.truncated]):
                 break
-            so_far = [np.concatenate([prompts[index], written[index].tokens]) for index in live]
+            so_far = [replace(prompts[n], tokens=np.concatenate([prompts[n].tokens, written[n].tokens])) for n in live]
             limit = {"max_new_tokens": min(SEGMENT_TOKENS, sampling["max_new_tokens"] - length)}
             for index, segment in zip(live, await self._generate(so_far, sampling | limit, version), strict=True):
                 written[index] = join(written[index], segment, stop_strings)
         return written
 
-    async def _generate(
-        self, prompts: Sequence[np.ndarray], sampling: dict[str, Any], version: str
-    ) -> list[Completion]:
-        body = {"input_ids": [p.tolist() for p in prompts], "sampling_params": sampling, "return_logprob": True}
+    async def _generate(self, prompts: Sequence[Prompt], sampling: dict[str, Any], version: str) -> list[Completion]:
+        body = {"input_ids": [p.tokens.tolist() for p in prompts], "sampling_params": sampling, "return_logprob": True}
+        if any(prompt.constraint for prompt in prompts):
+            states = (mask_state(prompt.constraint, prompt.tokens) for prompt in prompts)
+            body["sampling_params"] = [sampling | {"custom_params": {"state": state}} for state in states]
+            body["custom_logit_processor"] = MASKED
         for _ in range(ATTEMPTS):
             replies = await self.call("generate", body)
             # An aborted request comes back as a success, with the tokens it had so far.

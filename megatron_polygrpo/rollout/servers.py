@@ -97,7 +97,7 @@ class ServerPool:
     async def _generate(
         self, server: ServerClient, sampling: dict[str, Any], version: str, prompts: list[Prompt]
     ) -> list[Completion]:
-        completions = await server.generate([prompt.tokens for prompt in prompts], sampling, version, self.stop_strings)
+        completions = await server.generate(prompts, sampling, version, self.stop_strings)
         for prompt, completion in zip(prompts, completions, strict=True):
             self.lengths.observe(prompt, completion)
         return completions

@@ -6,11 +6,16 @@ It runs by path in SGLang's environment, which need not hold this package. SGLan
 import os
 import runpy
 import sys
+import types
 from pathlib import Path
 
 if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
     adapter = runpy.run_path(str(Path(__file__).with_name("sglang_cpu.py")))
     adapter["install"]()
+
+if "POLYGRPO_MASKS" in os.environ:
+    masks = sys.modules["polygrpo_masks"] = types.ModuleType("polygrpo_masks")
+    vars(masks).update(Masked=runpy.run_path(str(Path(__file__).with_name("sglang_masks.py")))["Masked"])
 
 if __name__ == "__main__":
     key = os.environ.pop("POLYGRPO_SERVER_KEY")

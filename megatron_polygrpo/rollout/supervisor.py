@@ -76,6 +76,8 @@ def server_arguments(config: Config, model: Model, first_gpu: int, gpu_bytes: in
         options |= {"max-total-tokens": max(2 * context, min(at_once * context, 32768))}
         options |= {"mem-fraction-static": rollout.memory_fraction or 0.5}
         flags += ["disable-overlap-schedule", "sleep-on-idle"]
+    if config.method.script_constrained:  # a mask depends on the token before, which overlap has not yet handed back
+        flags += ["enable-custom-logit-processor", *["disable-overlap-schedule"] * on_gpu]
     return [*(f"--{name}={value}" for name, value in options.items()), *(f"--{flag}" for flag in flags)]
 
 
@@ -153,6 +155,8 @@ class ServerSupervisor:
             # Else it wants a NUMA node for each rank, and tries the NCCL that comes with torch.
             inherited.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join([cores] * tp))
             inherited["SGLANG_NCCL_SO_PATH"] = os.devnull
+        if self.config.method.script_constrained:
+            inherited["POLYGRPO_MASKS"] = str(self.run.masks.absolute())
         tools = Path(self.python).parent  # SGLang compiles kernels with its ninja
         return inherited | {
             "PATH": f"{tools}{os.pathsep}{os.environ.get('PATH', '')}",

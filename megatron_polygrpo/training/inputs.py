@@ -10,6 +10,7 @@ from typing import NamedTuple
 from megatron_polygrpo.base.errors import require
 from megatron_polygrpo.base.records import Problem
 from megatron_polygrpo.base.run_folder import RunFolder
+from megatron_polygrpo.base.token_masks import TokenMasks
 from megatron_polygrpo.config.settings import Config, DataConfig
 from megatron_polygrpo.data.problems import fingerprint as problems_fingerprint
 from megatron_polygrpo.data.problems import load_problems
@@ -49,6 +50,7 @@ class Start(NamedTuple):
     finished: bool  # trained and exported
     fingerprint: str  # the original's
     checksum: str  # of all its weights
+    masks: TokenMasks | None = None  # of method.script_constrained
 
 
 @dataclass
@@ -92,6 +94,8 @@ def prepare_inputs(config: Config) -> Inputs:
     prompt_source, held_out = _split_as_begun(config, problems, prompter, limit, began_with.get("data.train"))
     reward_function.check_languages(prompt_source.languages)
     _check_same_prompts_fit(config, prompt_source, model)
+    if config.method.script_constrained:
+        prompter.constrain(prompt_source.languages)
     evaluation = PeriodicEvaluation(config, model, prompter, prompt_source.problems) if config.eval.every else None
     validation = Validation(config, held_out, prompter, limit) if held_out else None
     fingerprints = {
@@ -107,7 +111,9 @@ def prepare_inputs(config: Config) -> Inputs:
     if config.method.is_supervised:
         worked = WorkedResponses(prompter, prompt_source.problems, config.rollout.max_new_tokens)
         fingerprints["data.response_column"] = worked.fingerprint()
-    start = _begin(config, model, prompt_source.steps, fingerprints)
+    start = _begin(config, model, prompt_source.steps, fingerprints)._replace(masks=prompter.masks)
+    if start.masks:
+        start.masks.save(RunFolder(config.run.dir).masks)
     log.info("Training on %s problems.", f"{len(prompt_source.usable):,}")
     if validation:
         log.info("Validating on %d.", len(validation.problems))

@@ -23,7 +23,7 @@ def restore_learner(config: Config, start: Start, ranks: Ranks) -> tuple[Learner
     """With the manifest of the checkpoint that it was filled from. Damage shows only as each rank reads its share."""
     original = open_weights(start.model)
     arch = start.model.arch
-    state = LearnerState(Learner(config, arch, original, start.steps))
+    state = LearnerState(Learner(config, arch, original, start.steps, start.masks))
 
     def load(path: Path) -> None:
         checkpoint = Checkpoint(path, arch)

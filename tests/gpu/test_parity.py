@@ -33,6 +33,7 @@ CASES = {
     "qwen3-fp8": Case(0.05, ("train.precision=fp8",), {"kind": "qwen3", "head_dim": 128}),
     "lora": Case(0.01, ("train.lora_rank=8", "train.recompute=true"), {"kind": "qwen3", "head_dim": 64}),
     "lora-fp8": Case(0.05, ("train.lora_rank=8", "train.precision=fp8")),
+    "script-constrained": Case(0.01, model={"constrained": True}),
     "sft": Case(0.01, ("variants/sft",), {"tied_groups": ()}),
     "tensorwise": Case(0.05, ("train.precision=fp8",)),
     "blockwise": Case(0.05, ("train.precision=fp8", "train.fp8_recipe=blockwise")),

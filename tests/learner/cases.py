@@ -4,11 +4,14 @@ import dataclasses
 
 import numpy as np
 import torch
+from transformers import AutoTokenizer
 
 from megatron_polygrpo.algorithm.advantages import group_advantages, group_samples, kl_weight
 from megatron_polygrpo.base.records import Completion, Group, Problem, Prompt, Response, Sample
+from megatron_polygrpo.base.token_masks import Constraint
 from megatron_polygrpo.config.reading import apply_overrides
 from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.data.scripts import script_masks, token_bytes
 from megatron_polygrpo.grading.custom import Hook, with_advantages
 from megatron_polygrpo.models.architecture import read_architecture
 from megatron_polygrpo.models.lora import FreshAdapters
@@ -37,6 +40,7 @@ def make_case(
     shared="some",
     kl_groups=None,
     own_advantages=None,
+    constrained=False,
     **model,
 ):
     """The reference is a perturbed policy, lengths are uneven, and some importance weights reach their cap.
@@ -47,14 +51,22 @@ def make_case(
     hf, rng = reference.load(policy), np.random.default_rng(0)
     config = apply_overrides(Config(), [*SETTINGS, *settings])
     samples, questions = [], [rng.integers(tiny.VOCAB, size=rng.integers(*prompt)) for _ in range(9)]
+    masks, first_states = None, {}
+    if constrained:
+        tokens = token_bytes(AutoTokenizer.from_pretrained(policy), hf.config.vocab_size)
+        masks, first_states = script_masks(["ru", "zh"], tokens, [258])
     with torch.no_grad():
         for group in np.repeat(range(config.train.questions_per_step), 1 + config.method.constrained).tolist():
             ids, response = (rng.integers(tiny.VOCAB, size=rng.integers(*span)) for span in (prompt, (1, 25)))
             if shared != "none":
                 ids = np.concatenate([[7, 7], questions[group], ids[: 0 if shared == "all" else len(ids) % 4]])
                 response[:2] = response[:2] if len(samples) % 3 == 2 else group  # responses may begin alike too
-            sampled = reference.logprobs(hf, ids, response, 0.7).numpy() + rng.normal(0, 0.5, len(response))
-            sample = Sample(ids, response, sampled.astype(np.float32), float(rng.normal()), group=group)
+            sample = Sample(ids, response, None, group=group)
+            if state := first_states.get([None, "ru", "zh"][len(samples) % 3]):
+                sample = under_mask(sample, Constraint(masks, state, len(ids)), rng)
+            sampled = reference.logprobs(hf, ids, sample.response, 0.7, reference.allowed_for(sample, masks)).numpy()
+            sampled = (sampled + rng.normal(0, 0.5, len(response))).astype(np.float32)
+            sample = dataclasses.replace(sample, logprobs=sampled, advantage=float(rng.normal()))
             if kl_groups:
                 sample = dataclasses.replace(sample, kl_scale=4.0 * (group in kl_groups))
             tied = dataclasses.replace(sample, advantage=0.0, weight=tied_weight)
@@ -65,7 +77,17 @@ def make_case(
         samples = within_language(folder, config, samples, own_advantages)
     hf.save_pretrained(folder / "original")
     original = policy if config.train.lora_rank else folder / "original"
-    return {"config": config, "policy": policy, "original": original, "samples": samples, "steps": steps, "cuts": cuts}
+    case = {"config": config, "policy": policy, "original": original, "samples": samples, "steps": steps, "cuts": cuts}
+    return case | {"masks": masks}
+
+
+def under_mask(sample, constraint, rng):
+    """With a random response that the mask allows."""
+    state, response = constraint.state, []
+    for _ in sample.response:
+        response.append(int(rng.choice(np.flatnonzero(constraint.masks.allowed(state)))))
+        state = constraint.masks.after(state, response[-1:])
+    return dataclasses.replace(sample, response=np.array(response), mask_states=constraint.states(np.array(response)))
 
 
 def within_language(folder, config, samples, part):
@@ -95,7 +117,9 @@ def expected_for(case):
     arch, rank = read_architecture(case["policy"]), case["config"].train.lora_rank
     weights, fresh = trained_weights(arch, rank) if rank else [], FreshAdapters(arch, rank, 0)
     adapters = {name: read_tensor(fresh, weight, name, torch.float32) for weight in weights for name in weight.sources}
-    return reference.train(case["policy"], case["original"], case["samples"], case["config"], case["steps"], adapters)
+    return reference.train(
+        case["policy"], case["original"], case["samples"], case["config"], case["steps"], adapters, case.get("masks")
+    )
 
 
 def relative_error(ours, theirs):

@@ -114,12 +114,12 @@ def share_unlike_an_export(base, adapters, published, train):
     return float(torch.cat(unlike).float().mean())
 
 
-def run_case(config, policy, original, samples, steps, cuts):
+def run_case(config, policy, original, samples, steps, cuts, masks=None):
     from megatron_polygrpo.learner.learner import Learner
     from megatron_polygrpo.learner.state import LearnerState
 
     policy, original = locate_model(str(policy)), locate_model(str(original))
-    learner = Learner(config, policy.arch, open_weights(original), steps)
+    learner = Learner(config, policy.arch, open_weights(original), steps, masks)
     state, update, rank = LearnerState(learner), learner.optimizer.update, config.train.lora_rank
     state.load(FreshAdapters(policy.arch, rank, 0) if rank else open_weights(policy))
     seen = {"logprobs": [], "gradients": [], "norms": [], "metrics": []}

@@ -8,13 +8,22 @@ def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
-def distributions(model, prompt, response, temperature):
+def distributions(model, prompt, response, temperature, allowed=None):
+    """`allowed` is [response, vocabulary]."""
     logits = model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1]
+    if allowed is not None:
+        logits = logits.masked_fill(~allowed, -torch.inf)
     return (logits.float() / temperature).log_softmax(-1)
 
 
-def logprobs(model, prompt, response, temperature):
-    return distributions(model, prompt, response, temperature)[range(len(response)), list(response)]
+def allowed_for(sample, masks):
+    if sample.mask_states is None:
+        return None
+    return torch.stack([torch.tensor(masks.allowed(state)) for state in sample.mask_states])
+
+
+def logprobs(model, prompt, response, temperature, allowed=None):
+    return distributions(model, prompt, response, temperature, allowed)[range(len(response)), list(response)]
 
 
 def token_losses(new, old, start, sample, method):
@@ -57,7 +66,7 @@ def trained(model):
     return {name.removeprefix("base_model.model.").replace(".default", ""): p for name, p in named if p.requires_grad}
 
 
-def train(policy, original, samples, config, steps, adapters=None):
+def train(policy, original, samples, config, steps, adapters=None, masks=None):
     model, frozen, settings = load(policy), load(original), config.train
     temperature = 1.0 if config.method.objective == "sft" else config.rollout.temperature
     before = {name: p.detach().clone() for name, p in model.named_parameters()}
@@ -71,7 +80,9 @@ def train(policy, original, samples, config, steps, adapters=None):
     adam = torch.optim.AdamW(groups, lr=settings.lr, betas=betas, eps=settings.adam_epsilon)
 
     def score(scorer, sample):
-        return logprobs(scorer, sample.prompt.tolist(), sample.response.tolist(), temperature)
+        return logprobs(
+            scorer, sample.prompt.tolist(), sample.response.tolist(), temperature, allowed_for(sample, masks)
+        )
 
     seen = {"logprobs": [], "gradients": [], "norms": [], "entropy": []}
     schedule = {
@@ -84,9 +95,9 @@ def train(policy, original, samples, config, steps, adapters=None):
     for _ in range(steps):
         with torch.no_grad():
             old, start = ([score(scorer, sample) for sample in samples] for scorer in (model, frozen))
-            every = [distributions(model, s.prompt, s.response, temperature) for s in samples]
+            every = [distributions(model, s.prompt, s.response, temperature, allowed_for(s, masks)) for s in samples]
         seen["logprobs"].append(torch.cat(old))
-        seen["entropy"].append(sum(float(-(d.exp() * d).sum(1).mean()) for d in every) / len(samples))
+        seen["entropy"].append(sum(float(torch.special.entr(d.exp()).sum(1).mean()) for d in every) / len(samples))
         for update in range(settings.updates_per_step):
             share = [n for n, sample in enumerate(samples) if sample.group % settings.updates_per_step == update]
             losses = [

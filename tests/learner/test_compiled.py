@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
+from megatron_polygrpo.data.scripts import script_masks
 from megatron_polygrpo.learner.head import Head
 
 
@@ -17,17 +18,24 @@ def relative_error(ours, theirs):
 
 def check_head(temperatures):
     alone = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
-    head = Head(272, alone, torch.device("cuda"))  # only decides to compile; the tensors stay on the CPU
+    masks, first_states = script_masks(["ru"], [bytes([n % 256]) for n in range(272)], [271])
+    within = masks.after(first_states["ru"], "д".encode())
+    head = Head(272, alone, torch.device("cuda"), masks)  # only decides to compile; the tensors stay on the CPU
     for number, temperature in enumerate(temperatures):
         hidden = torch.randn(9 + 20 * number, 64).bfloat16().float().requires_grad_()
         weight, targets = (torch.randn(272, 64) * 0.2).bfloat16(), torch.randint(272, (len(hidden),))
         weight.main_grad = torch.zeros(272, 64)
-        whole = (hidden @ weight.float().T / temperature).log_softmax(1)
+        states = [within * (row % 2) for row in range(len(hidden))]  # every other row is free
+        targets[1::2] = ord("7")
+        allowed = torch.stack([torch.tensor(masks.allowed(state)) for state in states])
+        whole = (hidden @ weight.float().T / temperature).masked_fill(~allowed, -torch.inf).log_softmax(1)
         expected = whole[range(len(hidden)), targets]
         expected.sum().backward()
-        output = head(hidden.bfloat16(), weight, targets, temperature, lambda logprobs, _: torch.ones_like(logprobs))
+        output = head(
+            hidden.bfloat16(), weight, targets, temperature, lambda logprobs, _: torch.ones_like(logprobs), states
+        )
         assert relative_error(output.logprobs, expected.detach()) < 0.01, temperature
-        assert relative_error(output.entropy, -(whole.exp() * whole).sum(1).detach()) < 0.01, temperature
+        assert relative_error(output.entropy, torch.special.entr(whole.exp()).sum(1).detach()) < 0.01, temperature
         assert relative_error(output.hidden_grad, hidden.grad) < 0.03, temperature
 
 

@@ -56,6 +56,7 @@ CASES = MAIN | {
             "train.adam_epsilon=1e-4",
         ]
     },
+    "script-constrained": {"constrained": True, "settings": ["method.objective=gspo"], "steps": 1},
     "sft": {"settings": ["variants/sft", ONE_UPDATE], "tied_groups": (), "steps": 2},
     "sft-lora": {"settings": ["variants/sft", "train.lora_rank=4"], "tied_groups": (), "steps": 1},
     **{

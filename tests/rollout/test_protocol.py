@@ -25,13 +25,14 @@ from megatron_polygrpo.config.reading import apply_overrides, load_config
 from megatron_polygrpo.config.resolve import resolve_auto
 from megatron_polygrpo.config.settings import Config, PromptConfig, TrainConfig
 from megatron_polygrpo.data.problems import load_problems
-from megatron_polygrpo.data.prompt_source import PromptSource
+from megatron_polygrpo.data.prompt_source import PromptSource, Question
 from megatron_polygrpo.data.prompter import Prompter
 from megatron_polygrpo.distributed.network import LOOPBACK, use_interface_of
 from megatron_polygrpo.distributed.ranks import Ranks
 from megatron_polygrpo.learner import runtime
 from megatron_polygrpo.models.random_model import BYTE_TOKENS
 from megatron_polygrpo.rollout import server_client
+from megatron_polygrpo.rollout.drafts import Draft
 from megatron_polygrpo.rollout.embedded import EmbeddedSampler
 from megatron_polygrpo.rollout.scheduling import ExpectedLengths
 from megatron_polygrpo.rollout.servers import ServerPool
@@ -66,6 +67,8 @@ def start(toy, folder, ranks, backend, *settings):
         config.rollout.backend, config.rollout.python = "sglang", sglang_python()
     resolve_auto(config, "cpu")
     inputs = prepare_inputs(config)
+    constrained = copy.copy(inputs.prompter)
+    inputs.prompter.masks = None  # only the test of masks has them
     with ExitStack() as stack:
         if backend == "embedded":
             sampler = EmbeddedSampler(config, inputs.start.model.folder, inputs.prompter.stop_ids)
@@ -81,7 +84,7 @@ def start(toy, folder, ranks, backend, *settings):
 
 @pytest.fixture(scope="module", params=["embedded", "sglang"])
 def rig(request, toy, ranks, tmp_path_factory):
-    yield from start(toy, tmp_path_factory.mktemp("run"), ranks, request.param)
+    yield from start(toy, tmp_path_factory.mktemp("run"), ranks, request.param, "variants/script-constrained")
 
 
 @pytest.fixture
@@ -178,6 +181,25 @@ def test_a_response_ends_at_the_token_that_completes_a_stop_string(rig, monkeypa
         completions = rig.sampler.submit([prompts * 3], 0, 8)[0].result()
         assert [(done.tokens.tolist(), done.truncated) for done in completions] == [(whole[:end], not end)] * 3
         assert gap(rig, [Sample(prompts[0].tokens, done.tokens, done.logprobs) for done in completions], 1.0) < 1e-4
+
+
+@pytest.mark.parametrize("pieces", ["whole", "segments", "carried"])
+def test_sampler_and_learner_apply_one_script_mask_even_across_a_cut_character(rig, monkeypatch, pieces):
+    if pieces == "segments":
+        monkeypatch.setattr(server_client, "SEGMENT_TOKENS", 5)
+        monkeypatch.setattr(rig.sampler, "stop_strings", StopStrings(["never"], str))
+    prompts = rig.constrained.prompts("1 + 1?", ["ru", None, "zh", "th"], range(4))
+    draft = Draft.begin(Question(None, prompts), 1, 0)
+    while not draft.is_whole(24):
+        written = rig.sampler.submit([draft.continuations()], 0.7, 4 if pieces == "carried" else 24)[0].result()
+        draft = draft.extended(written, StopStrings())
+    samples = []
+    for prompt, done in zip(prompts, draft.written, strict=True):
+        states = prompt.constraint and prompt.constraint.states(done.tokens)
+        samples.append(Sample(prompt.tokens, done.tokens, done.logprobs, mask_states=states))
+        if prompt.language:
+            assert "\ufffd" not in rig.inputs.prompter.decode(done.tokens)[:-1]
+    assert gap(rig, samples) < 1e-4 < 0.1 < gap(rig, [replace(each, mask_states=None) for each in samples])
 
 
 def test_a_stop_token_in_the_last_place_allowed_is_no_truncation(server, monkeypatch):

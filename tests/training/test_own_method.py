@@ -42,7 +42,16 @@ def test_tied_groups_with_advantages_are_learned_and_do_not_stop_the_run(toy, tm
         assert (step["tied"], step["with_gradient"]) == (1, 0.5) and step["grad_norm"] > 0.01
 
 
+def test_a_script_constrained_run_stays_on_policy(toy, tmp_path):
+    settings = ["variants/script-constrained", "method.languages=[ru,zh]", "train.steps=2", "train.tied_keep=1"]
+    forked.polygrpo("train", toy, f"run.dir={tmp_path}", *settings)
+    first, second = tiny.metrics(tmp_path)
+    assert first["kl"] == 0 < second["kl"] and max(first["sampler_gap"], second["sampler_gap"]) < 1e-5
+    broken = {row["language"] for row in rollouts(tmp_path, 2) if "\ufffd" in row["response"][:-1]}
+    assert broken == {None}, "only a free response can write bytes that are no character"
+
+
 def test_every_rival_is_an_arm_of_one_study_on_the_same_rows(toy, tmp_path):
-    arms = ["polygrpo", "language-reward", "strict-language", "self-consistency", "sft"]
+    arms = ["polygrpo", "language-reward", "strict-language", "self-consistency", "script-constrained", "sft"]
     study, configs = plan_study(str(toy), [f"run.dir={tmp_path}"], arms, seeds=2)
     assert study.arms == arms and len({repr(config.data) for config in configs.values()}) == 1
