@@ -28,7 +28,6 @@ TRAINING = {
     "response_length": "Response length (tokens)",
     "truncated": "Truncated (%)",
     "tied": "Groups with all rewards equal (%)",
-    "loss": "Loss",
     "kl": "KL to the starting model (nats a token)",
 }
 LANGUAGE = {
@@ -57,7 +56,10 @@ def training_sections(histories: Histories) -> Iterator[Section]:
     note = "Each line is the mean of the seeds, within their range." if any(s[1:] for s in histories.values()) else ""
     if plots := _curves(histories, VALIDATION):
         yield Section("Validation", [*plots, *_validation_by_language(histories)], note=note)
-    yield Section("Training", _curves(histories, TRAINING), [_by_language(histories)], note)
+    # Only supervised runs have no sampler, and only their loss shows progress.
+    supervised = {name: seeds for name, seeds in histories.items() if "sampler_gap" not in seeds[0]}
+    training = _curves(supervised, {"loss": "Loss (nats a token)"}) + _curves(histories, TRAINING)
+    yield Section("Training", training, [_by_language(histories)], note)
     plots = [plot for key in _SHARES for plot in _drift(histories, key)] + _curves(histories, LANGUAGE)
     yield Section("Language", plots, note="" if plots else "No language was detected. Give `report` a --detector.")
     if periodic:

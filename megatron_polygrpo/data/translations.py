@@ -93,6 +93,7 @@ def match_translations(problems: Sequence[Problem], ids_are_named: bool) -> Matc
             "data.validation cannot tell which rows are translations of each other: they share no id, are not in one "
             "order in every language, and have few distinct answers, or none. Give a problem's translations one id and "
             "name its column in data.id_column, or give the held-out problems as a file of their own."
+            + ("" if are_few else " Or set data.unlabelled=false, which leaves out the rows that have no answer.")
         )
     return Matches(_joined(answers, wordings), exact=False)
 

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from megatron_polygrpo.base.run_folder import RunFolder, step_name
 from megatron_polygrpo.config.checks import check_config
 from megatron_polygrpo.config.reading import apply_overrides
 from megatron_polygrpo.config.resolve import check_sglang, count_gpus, resolve_auto, starts_servers
-from megatron_polygrpo.config.settings import Config, MethodConfig, ModelConfig, ParallelConfig, RewardConfig
+from megatron_polygrpo.config.settings import Config, ModelConfig, ParallelConfig, RewardConfig
 from megatron_polygrpo.evaluation.folder import FINGERPRINT, Row, recorded_fingerprint
 from megatron_polygrpo.models.exports import is_intact
 from megatron_polygrpo.models.locate import Model, locate_model, provenance
@@ -81,7 +82,7 @@ def find_target(name: str, config: Config, overrides: Sequence[str]) -> tuple[Ev
     rollout.placement = "separate"
     rollout.transport = "group"
     config.parallel = ParallelConfig()
-    config.method = MethodConfig()
+    config.method = replace(config.method, objective="grpo", free=max(2, config.method.free), script_constrained=False)
     config.reward = RewardConfig(min_thinking=config.reward.min_thinking, detector=config.reward.detector)
     require(not rollout.urls, "Give the server's URL as MODEL, and not in rollout.urls.")
     if is_server:

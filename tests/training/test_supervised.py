@@ -89,6 +89,9 @@ def test_a_run_learns_as_transformers_would_resumes_and_starts_an_rl_run(toy, tm
     weights = [load_file(next((folder / "hf").glob("*.safetensors"))) for folder in (run, scored)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
+    forked.polygrpo("report", scored)
+    assert "Loss (nats a token)" in (scored / "report.html").read_text()
+
     # The validating sampler had the trained weights: `eval` of the export writes the same.
     benchmark = f"eval.benchmarks=held={tmp_path / 'held.jsonl'}"
     forked.polygrpo("eval", scored, benchmark, "eval.max_new_tokens=40", "--out", tmp_path / "eval")

@@ -19,13 +19,13 @@ from benchmarks.work import ON_GPU
 from megatron_polygrpo.base.records import Chunk, Sample
 from megatron_polygrpo.models.locate import Model
 
-ROWS = 4 if TINY else 256 if ON_GPU else 32
+ROWS = 4 if TINY else 256 if ON_GPU else 16
 # TRL is timed in each of these ways, and its best counts.
 BATCHES = (2,) if TINY else (16, 32, 64) if ON_GPU else (1, 2, 4)
 # Without FlashAttention, packed rows would attend to each other. Sorting by length saves most of the padding.
-WAYS: list[dict[str, Any]] = [{"train_sampling_strategy": "group_by_length"}]
+WAYS: dict[str, dict[str, Any]] = {"sorted by length": {"train_sampling_strategy": "group_by_length"}}
 if ON_GPU:
-    WAYS.append({"padding_free": True, "attention": "flash_attention_2"})
+    WAYS["padding-free"] = {"padding_free": True, "attention": "flash_attention_2"}
 
 
 def our_seconds(args: Namespace, model: Model, samples: list[Sample]) -> float:
@@ -88,13 +88,11 @@ def compare(args: Namespace, model: Model) -> dict:
     samples = [Sample(each.prompt, each.response, each.logprobs, 1.0, group=n) for n, each in enumerate(samples)]
     ours = our_seconds(args, model, samples)
     theirs = {}
-    for way in WAYS:
+    for name, way in WAYS.items():
         for batch in BATCHES:
             work.free_memory()
             with suppress(torch.OutOfMemoryError, ImportError):  # FlashAttention may not be installed
-                theirs[f"TRL, {next(iter(way))}, {batch} a batch"] = trl_seconds(
-                    model, samples, args.repeats, batch, **way
-                )
+                theirs[f"TRL, {name}, {batch} a batch"] = trl_seconds(model, samples, args.repeats, batch, **way)
     tokens = sum(len(sample) + 1 for sample in samples)
     speeds = {name: round(tokens / spent) for name, spent in ({"ours": ours} | theirs).items()}
     return {"speedup_over_trl": min(theirs.values()) / ours, "tokens_per_second": speeds}
