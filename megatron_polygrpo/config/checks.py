@@ -104,7 +104,7 @@ def _check_supervised(method: MethodConfig, prompt: PromptConfig) -> None:
         "method.objective=sft has one response to a question, so it cannot ask for other languages. "
         "Use variants/sft, or set method.languages=[question].",
     )
-    idle = {"method.advantages": method.advantages, "method.max_refills": method.max_refills}
+    idle: dict[str, Any] = {"method.advantages": method.advantages, "method.max_refills": method.max_refills}
     idle |= {"method.script_constrained": method.script_constrained, "prompt.prefix": prompt.prefix}
     for key, value in idle.items():
         require(not value, f"{key} has no effect with method.objective=sft, which samples nothing. Unset it.")

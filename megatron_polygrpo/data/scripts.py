@@ -179,7 +179,7 @@ def _by_first_letter(words: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _own_characters(scripts: tuple[str, ...]) -> list[str]:
-    characters = []
+    characters: list[str] = []
     for script in scripts:
         try:
             found = _find(rf"\p{{Script_Extensions={'Hani' if script in _CHINESE else script}}}")
