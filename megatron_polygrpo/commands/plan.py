@@ -164,7 +164,7 @@ def _describe(config: Config, plan: dict[str, Any], work: Work) -> str:
         "Proposal": " ".join(plan["proposal"]),
         "Model": f"{config.model.path}, {config.train.precision}",
         "Data": plan["training_problems"] and f"{plan['training_problems']:,} problems",
-        "Layout": f"{machines} on {plan['nodes']} node(s): {config.parallel}; samplers: {servers}",
+        "Layout": f"{machines} on {plan['nodes']} node(s): {config.parallel}; samplers: {servers if config.needs_sampler else 'none'}",
         "Learner": f"{plan['learner_gib_per_gpu']:.1f} GiB a rank in the fullest stage ({parts(plan['learner_gib'])})",
         "Sampler": f"{sum(plan['sampler_gib'].values()):.1f} GiB a rank ({parts(plan['sampler_gib'])})",
         "GPU": plan["gpus"]

@@ -50,7 +50,7 @@ class Watchdog:
         self.watch = watch
         self.run = RunFolder(config.run.dir)
         self.rank = dist.get_rank()
-        self.reward_seconds = config.reward.timeout_seconds if self.rank == 0 and config.reward.custom else 0.0
+        self.reward_seconds = config.reward.timeout_seconds if self.rank == 0 and config.hooks else 0.0
         self.watched = range(dist.get_world_size()) if self.rank == 0 else range(1 if self.rank == 1 else 0)
         self.sentinel = self._start_sentinel() if dist.get_world_size() == 1 else None
         self.main = threading.get_ident()

@@ -145,7 +145,7 @@ def _command(configs: Sequence[Config], caches: list[str]) -> str:
         return shlex.join(POLYGRPO)
     folders = {Path.cwd(), *(Path(name).expanduser().absolute() for name in [*caches, *cluster.mounts])}
     for config in configs:
-        rewards = [entry.rpartition(":")[0] for entry in config.reward.custom]
+        rewards = [entry.rpartition(":")[0] for entry in config.hooks]
         benchmarks = [entry.partition("=")[2] for entry in config.eval.benchmarks]
         data = [*config.data.train, config.data.validation or "", *benchmarks]
         named = [config.model.path, *data, *rewards, config.reward.detector or ""]

@@ -60,8 +60,8 @@ def _lead(config: Config, node: Node) -> None:
         if not start.finished or node.under_torchrun or node.count > 1:  # other processes expect a meeting
             log.info(
                 f"Training {config.model.path} from step {start.done} to {start.steps} in {folder}: "
-                f"{config.run.device}, {config.train.precision}, {config.parallel}, "
-                f"the {config.rollout.backend} sampler."
+                f"{config.run.device}, {config.train.precision}, {config.parallel}"
+                + (f", the {config.rollout.backend} sampler." if config.needs_sampler else ".")
             )
             with ExitStack() as stack:
                 if not node.under_torchrun:

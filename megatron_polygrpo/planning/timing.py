@@ -84,6 +84,9 @@ class Seconds(NamedTuple):
 
 def step_seconds(config: Config, arch: Architecture, card: Card, work: Work, kv_cache: int) -> Seconds:
     work = work._replace(response_tokens=min(work.response_tokens, config.rollout.max_new_tokens))
+    if config.method.is_supervised:  # every row is learned, none shares a question, and nothing is sampled
+        learn = learn_seconds(config, arch, card, work._replace(tied=0.0, shared=0.0))
+        return Seconds(0.0, learn, 0.0, 0.0, learn)
     batches = expected_batches(config.train.questions_per_step, config.method.max_refills, work)
     sample = batches * sample_seconds(config, arch, card, work, kv_cache)
     learn = learn_seconds(config, arch, card, work._replace(tied=max(0.0, 1 - batches * (1 - work.tied))))
@@ -92,7 +95,7 @@ def step_seconds(config: Config, arch: Architecture, card: Card, work: Work, kv_
     apart = config.rollout.backend == "sglang" and not colocated(config)
     if apart and config.rollout.max_staleness:  # only a step's first batch is sampled ahead
         both = max(sample / batches, learn) + sample - sample / batches
-    elif apart and config.train.updates_per_step == 1 and not config.method.max_refills:
+    elif apart and config.train.updates_per_step == 1 and not (config.method.max_refills or config.method.advantages):
         # The learner starts when the first groups are in.
         both = max(sample, learn) + min(sample, learn) / 2
     else:
