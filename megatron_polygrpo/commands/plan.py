@@ -146,6 +146,7 @@ def _describe(config: Config, plan: dict[str, Any], work: Work) -> str:
     servers = (
         f"{replicas(config)} x TP {rollout.tp}, {rollout.placement}" if rollout.backend == "sglang" else "embedded"
     )
+    servers = servers if config.needs_sampler else "none"
     hours = f"{plan['steps']} steps, about {plan['gpu_hours']:g} GPU-hours" if plan["steps"] and plan["gpus"] else ""
     refills = f", in {plan['batches_per_step']:.1f} batches with its refills" if config.method.max_refills else ""
     lengths = f"from {plan['lengths_from']}"
@@ -164,7 +165,7 @@ def _describe(config: Config, plan: dict[str, Any], work: Work) -> str:
         "Proposal": " ".join(plan["proposal"]),
         "Model": f"{config.model.path}, {config.train.precision}",
         "Data": plan["training_problems"] and f"{plan['training_problems']:,} problems",
-        "Layout": f"{machines} on {plan['nodes']} node(s): {config.parallel}; samplers: {servers if config.needs_sampler else 'none'}",
+        "Layout": f"{machines} on {plan['nodes']} node(s): {config.parallel}; samplers: {servers}",
         "Learner": f"{plan['learner_gib_per_gpu']:.1f} GiB a rank in the fullest stage ({parts(plan['learner_gib'])})",
         "Sampler": f"{sum(plan['sampler_gib'].values()):.1f} GiB a rank ({parts(plan['sampler_gib'])})",
         "GPU": plan["gpus"]
