@@ -10,6 +10,7 @@ from babel.core import get_global
 from megatron_polygrpo.base.errors import UserError
 
 OWN_LANGUAGE = "question"  # in method.languages, it stands for the question's own
+FEWEST_JUDGED = 10  # a rate of languages written that rests on fewer responses with words is unmeasured
 # The languages of MGSM, PolyMath and X-CSQA. Any other that CLDR knows works too.
 BENCHMARK_LANGUAGES = (
     *("en", "ar", "bn", "de", "es", "fr", "hi", "id", "it", "ja", "ko"),

@@ -28,7 +28,7 @@ def step_name(step: int) -> str:
 
 
 def step_of(path: Path) -> int:
-    return int(path.stem.rpartition("-")[2])
+    return int(path.stem.partition("step-")[2].partition("-")[0])
 
 
 def _stamped_step(folder: Path) -> int:
@@ -97,6 +97,12 @@ class RunFolder:
         """All that later steps have left, but their metrics. What a result could be taken from comes first."""
         made = [path for kind in ("eval", "think", "periodic", "validation") for path in self.evaluations(kind)]
         made += [*_by_step(self.path, "hf-step"), *reversed(self.checkpoints()), *self.rollout_files().values()]
+        made += [  # evaluations with other sampling than the run's own
+            path
+            for kind in ("eval", "think")
+            for path in self.path.glob(f"{kind}/step-*")
+            if re.match(r"step-\d+-", path.name)
+        ]
         exports = [path for path in (self.export, self.adapter) if _stamped_step(path) > step]
         return exports + [path for path in made if step_of(path) > step]
 

@@ -22,6 +22,7 @@ from megatron_polygrpo.config.settings import Config, TrainConfig, nested, setti
 
 RECIPES = Path(str(resources.files("megatron_polygrpo.conf")))
 TYPES = {key: spec.type for key, spec, _ in settings(Config())}
+SCHEMALESS = "eval.request"  # no schema types its values, so YAML does
 MAX_FILE_BYTES = 1 << 20
 MAX_FILES = 100
 OWN_DATA = "for_its_own_data"  # in a file: sections that are dropped when a later config names other data
@@ -36,6 +37,13 @@ class _AsTyped(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+
+class _WithExponents(yaml.SafeLoader):
+    """Reads 1e-5 as a number, as JSON does."""
+
+
+_WithExponents.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?\d+\.?\d*[eE][-+]?\d+$"), "-0123456789")
 
 
 class _ForData(NamedTuple):
@@ -160,7 +168,7 @@ def _read_yaml(path: Path) -> dict[Any, Any]:
     text = ""
     try:
         text = path.read_text(encoding="utf-8")
-        OmegaConf.load(path)  # refuses a repeated key, and aliases that multiply
+        typed = OmegaConf.to_container(OmegaConf.load(path))  # refuses a repeated key, and aliases that multiply
         tree = yaml.load(text, _AsTyped) or {}
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
@@ -169,6 +177,10 @@ def _read_yaml(path: Path) -> dict[Any, Any]:
         raise UserError(f"{path} cannot be read as a config: {error}{hint}") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold sections such as `train:`, not a list.")
+    if SCHEMALESS in (values := _flatten(cast(dict, typed))):
+        section, name = SCHEMALESS.split(".")
+        tree.pop(SCHEMALESS, None)
+        tree[section] = (tree.get(section) or {}) | {name: values[SCHEMALESS]}
     return tree
 
 
@@ -201,8 +213,10 @@ def _read_override(override: str) -> tuple[str, Any]:
     if is_text and text != "null":
         return key, literal(text)
     try:
+        if key == SCHEMALESS:
+            return key, literal(yaml.load(text, _WithExponents))
         return key, None if text == "null" else literal(yaml.load(text, yaml.BaseLoader))  # as typed, like a file
-    except yaml.YAMLError, RecursionError:
+    except yaml.YAMLError, RecursionError, ValueError:
         raise UserError(f"{key}: {text!r} cannot be read. Write a list as [a,b].") from None
 
 

@@ -306,7 +306,8 @@ class RolloutConfig:
     )
     concurrency: int | None = setting(
         None,
-        "Responses that one sampler writes at once. Unset: on a GPU its share of a step, from 640 to 1,280; else 64.",
+        "Responses that one sampler writes at once. Unset, it is a GPU sampler's share of a step, from 640 to 1,280; "
+        "64 on a CPU; and 16 for an endpoint.",
         at_least=1,
     )
     replicas: int | None = setting(
@@ -393,6 +394,20 @@ class EvalConfig:
         fixed=Fixed.NOWHERE,
     )
     every: int | None = setting(None, "Training also evaluates every this many steps, on its own samplers.", at_least=1)
+    served_model: str | None = setting(
+        None,
+        "The model's name at an OpenAI-compatible endpoint. Unset, the only one that it lists.",
+        fixed=Fixed.NOWHERE,
+    )
+    request: dict[str, Any] = setting(
+        {}, "Further fields for each request to an endpoint. A field that is `null` is left out.", fixed=Fixed.NOWHERE
+    )
+    retries: int = setting(
+        12,
+        "How often a request to an endpoint is repeated after a rate limit or a fault.",
+        at_least=0,
+        fixed=Fixed.NOWHERE,
+    )
 
 
 @dataclass

@@ -234,3 +234,16 @@ def test_a_study_of_an_earlier_release_continues(tmp_path):
     study.run("polygrpo", 0).export.mkdir(parents=True)
     plan().save()
     assert json.loads((tmp_path / "study.json").read_text())["settings"] == study.record["settings"]
+
+
+def test_a_requests_fields_keep_their_types_from_a_file_an_override_and_a_job(tmp_path):
+    text = "{temperature: null, effort: low, id: '7', p: 1e-5, kwargs: {a: 1, b: false}}"
+    expected = {"temperature": None, "effort": "low", "id": "7", "p": 1e-5, "kwargs": {"a": 1, "b": False}}
+    (tmp_path / "c.yaml").write_text(f"eval: {{request: {text}}}")
+    config = apply_overrides(Config(), [str(tmp_path / "c.yaml")])
+    assert config.eval.request == expected
+    assert (
+        config == apply_overrides(Config(), [f"eval.request={text}"]) == apply_overrides(Config(), as_overrides(config))
+    )
+    with pytest.raises(UserError, match="eval.request"):
+        apply_overrides(Config(), ["eval.request=[1]"])
