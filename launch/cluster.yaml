@@ -1,4 +1,5 @@
 # Copy this, fill it in, and name it after a recipe: polygrpo submit qwen2.5-7b cluster.yaml
+# docs/first-cluster-job.md explains each key.
 cluster:
   account: my-project
   partition: gpu

@@ -27,6 +27,7 @@ export POLYGRPO_NODES
 # An array's last task has the id of the whole array, so a signal or a requeue by that id would reach its siblings.
 job_id=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job_id=${job_id:-$SLURM_JOB_ID}
+export POLYGRPO_JOB=$job_id
 tasks=(srun --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1)
 
 export POLYGRPO_PROGRESS=$run/.progress # made when a checkpoint or an answer has been saved

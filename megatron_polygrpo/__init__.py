@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from megatron_polygrpo.api import evaluate, train
+from megatron_polygrpo.api import evaluate, status, train
 from megatron_polygrpo.base.errors import RunError, UserError, require
 
-__all__ = ["RunError", "UserError", "evaluate", "grade", "needs_question_language", "same_answer", "train"]
+__all__ = ["RunError", "UserError", "evaluate", "grade", "needs_question_language", "same_answer", "status", "train"]
 __all__ += ["Completion", "Grade", "Group", "Problem", "Prompt", "Response"]
 
 if TYPE_CHECKING:

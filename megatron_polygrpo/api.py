@@ -3,6 +3,7 @@
 import json
 import sys
 from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from megatron_polygrpo.base.files import read_json, read_json_lines
 from megatron_polygrpo.base.run_folder import STAMP, RunFolder, step_name
 
 MESSAGE = "polygrpo: "
+type Settings = str | Path | Mapping[str, Any]  # a config's name, a `key=value`, or a config as a dict
 
 
 @dataclass(frozen=True)
@@ -39,20 +41,36 @@ class Results(NamedTuple):
     metrics: dict[str, float]  # named as mgsm/strict/de and mgsm/lenient/all
 
 
-def train(config: str | Path, *overrides: str) -> Run:
+def train(config: Settings, *overrides: Settings) -> Run:
     """As `polygrpo train`, so calling it again resumes. Bad input raises UserError, and a failed run RunError."""
     from megatron_polygrpo.config.reading import load_config
 
-    run = RunFolder(Path(load_config(str(config), overrides).run.dir).absolute())
-    _run("train", str(config), *overrides)
+    words = _words([config, *overrides])
+    if isinstance(config, Mapping) and not config.get("extends"):
+        words.insert(0, "defaults")
+    run = RunFolder(Path(load_config(words[0], words[1:]).run.dir).absolute())
+    _run("train", *words)
     return Run(run.path, list(read_json_lines(run.metrics)), read_json(run.export / STAMP))
 
 
-def evaluate(model: str | Path | Run, *overrides: str) -> Results:
+def evaluate(model: str | Path | Run, *overrides: Settings) -> Results:
     """As `polygrpo eval`."""
     named = _name_weights(model) if isinstance(model, Run) else [str(model)]
-    output = json.loads(_run("eval", *named, *overrides, "--json"))
+    output = json.loads(_run("eval", *named, *_words(overrides), "--json"))
     return Results(Path(output["folder"]).absolute(), output["metrics"])
+
+
+def status(run: str | Path | Run) -> dict[str, Any]:
+    """As `polygrpo status --json`, for a run, a study or a sweep."""
+    from megatron_polygrpo.analysis.status import read_status
+
+    return read_status(run.path if isinstance(run, Run) else Path(run).expanduser())
+
+
+def _words(settings: Sequence[Settings]) -> list[str]:
+    from megatron_polygrpo.config.reading import words_of
+
+    return [word for each in settings for word in (words_of(each) if isinstance(each, Mapping) else [str(each)])]
 
 
 def _name_weights(run: Run) -> list[str]:
@@ -80,6 +98,6 @@ def _run(*arguments: str) -> str:
         if not line.startswith("{"):
             sys.stderr.write(line)
 
-    if status := run_saving_child([*POLYGRPO, *arguments], show):
-        raise (UserError if status == 2 else RunError)("".join(lines).rpartition(MESSAGE)[2].strip())
+    if code := run_saving_child([*POLYGRPO, *arguments], show):
+        raise (UserError if code == 2 else RunError)("".join(lines).rpartition(MESSAGE)[2].strip())
     return next((line for line in reversed(lines) if line.startswith("{")), "")

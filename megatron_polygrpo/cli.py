@@ -3,7 +3,6 @@
 import argparse
 import gc
 import importlib
-import logging
 import os
 import pkgutil
 import re
@@ -15,6 +14,8 @@ from importlib import metadata
 
 from megatron_polygrpo import commands
 from megatron_polygrpo.base.errors import RunError, Stopped, UserError, explain
+from megatron_polygrpo.base.logs import start_logging
+from megatron_polygrpo.config.other_trainers import equivalent
 
 COMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__) if not module.name.startswith("_")]
 
@@ -33,10 +34,19 @@ def parse(words: list[str]) -> argparse.Namespace:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     for word in words if named else ():
-        if re.match(r"--\w+\.\w", word):
-            command.error(f"a setting takes no dashes: write {word[2:].partition('=')[0]}=VALUE")
+        _refuse_dashed_setting(command, word.partition("=")[0])
     # Intermixed, so that options may stand between overrides.
     return command.parse_intermixed_args(words[1:]) if named else parser.parse_args(words)
+
+
+def _refuse_dashed_setting(command: argparse.ArgumentParser, option: str) -> None:
+    is_own = any(known.startswith(option) for known in command._option_string_actions)  # argparse takes a prefix too
+    if is_own or not option.startswith("--"):
+        return
+    if answer := equivalent(option, shortened=False):
+        command.error(f"{answer} Write a setting as key=value, with no dashes.")
+    if re.match(r"--\w+\.\w", option):
+        command.error(f"a setting takes no dashes: write {option[2:]}=VALUE")
 
 
 def _reader_has_left() -> bool:
@@ -50,11 +60,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     # Torch and Megatron make millions of lasting objects. Collecting among them costs seconds at start.
     gc.set_threshold(50_000)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    handler = logging.StreamHandler()
-    log = logging.getLogger("megatron_polygrpo")
-    log.handlers, log.propagate = [handler], False
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    start_logging()
     try:
         args.run(args)
         sys.stdout.flush()

@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -7,20 +9,26 @@ from importlib import metadata
 import pytest
 
 import megatron_polygrpo
+from megatron_polygrpo.base.logs import NO_PROGRESS_BARS
 from tests import tiny
 
 
-def test_it_works_twice_in_one_process_and_leaves_nothing_behind(toy, tmp_path, capsys):
+def test_it_works_twice_in_one_process_and_leaves_nothing_behind(toy, tmp_path, capsys, monkeypatch):
     """Under capsys, as in a notebook, sys.stderr is not a file."""
+    for name in NO_PROGRESS_BARS:  # other tests' commands set them
+        monkeypatch.delenv(name, raising=False)
     before = dict(os.environ), [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-    first, run = (megatron_polygrpo.train(toy, f"run.dir={tmp_path}", f"train.steps={steps}") for steps in (1, 2))
+    first = megatron_polygrpo.train(toy, f"run.dir={tmp_path}", "train.steps=1")
+    run = megatron_polygrpo.train(json.loads(toy.read_text()), {"run": {"dir": tmp_path}, "train.steps": 2})
     assert (first.model_path.name, run.model_path.name) == ("hf-step-000001", "hf")
     assert [step["step"] for step in run.metrics] == [1, 2] and (run.model_path / "config.json").exists()
-    assert "step 2/2" in capsys.readouterr().err
+    log = capsys.readouterr().err
+    assert "step 2/2" in log and megatron_polygrpo.status(run)["state"] == "finished"
     results = megatron_polygrpo.evaluate(
         first, f"eval.benchmarks=toy={toy.parent / 'problems.jsonl'}", "eval.max_new_tokens=1"
     )
     assert results.metrics["toy/truncated/all"] == 1 and results.path == tmp_path / "eval/step-000001"
+    assert not re.search(r"%\||it/s|B/s", log + capsys.readouterr().err), "a log has no progress bar"
     with pytest.raises(megatron_polygrpo.UserError, match="^parallel.tp=3 does not divide"):
         megatron_polygrpo.train(toy, f"run.dir={tmp_path}", "parallel.tp=3")
     assert before == (dict(os.environ), [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)])

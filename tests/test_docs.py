@@ -2,14 +2,18 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
 from megatron_polygrpo import cli
+from megatron_polygrpo.analysis.sweep import split_values
 from megatron_polygrpo.config.migration import REMOVED
+from megatron_polygrpo.config.other_trainers import EQUIVALENTS
 from megatron_polygrpo.config.reading import TYPES, apply_overrides
 from megatron_polygrpo.config.settings import Config
+from tests import guides
 from tools.generate import generated
 
 ROOT = Path(__file__).parents[1]
@@ -38,14 +42,20 @@ def anchors(page):
 
 
 @each_page
-def test_commands_parse_and_their_settings_apply(page, monkeypatch):
-    monkeypatch.chdir(ROOT / "launch")  # for cluster.yaml
+def test_commands_parse_and_their_settings_apply(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "launch" / "cluster.yaml", tmp_path)
+    for name, content in guides.FILE.findall(page.read_text()):
+        Path(name).write_text(content)
     for words in commands(page):
         assert words[0] in cli.COMMANDS
-        if words[1:] and "N" not in words:  # more than a name, and no placeholder for a number
+        if words[1:] and not {"N", "--help"} & set(words):  # more than a name, and no placeholder for a number
             args = vars(cli.parse(words))
             given = [args.get("config", "CONFIG"), *args.get("extras", []), *args.get("settings", [])]
-            apply_overrides(Config(), [word for word in given if not (word.isupper() or word.startswith("runs/"))])
+            given = [word for word in given if not (word.isupper() or word.startswith("runs/"))]
+            if words[0] == "sweep":
+                given = [split_values(word)[0] for word in given]
+            apply_overrides(Config(), given)
 
 
 def test_every_command_is_shown():
@@ -55,7 +65,10 @@ def test_every_command_is_shown():
 @each_page
 def test_settings_exist(page, tmp_path):
     named = {key for line in code(page) for key in SETTING.findall(line) if not key.endswith(FILE_ENDINGS)}
-    assert named <= TYPES.keys() | (REMOVED.keys() if page.name == "CHANGELOG.md" else set())
+    theirs = (
+        {name for row in EQUIVALENTS for name in SETTING.findall(row.verl)} if page.stem == "configuration" else set()
+    )
+    assert named - theirs <= TYPES.keys() | (REMOVED.keys() if page.name == "CHANGELOG.md" else set())
     for body in (body for kind, body in FENCED.findall(page.read_text()) if kind == "yaml"):
         (tmp_path / "shown.yaml").write_text(body)
         assert apply_overrides(Config(), [str(tmp_path / "shown.yaml")]) != Config()

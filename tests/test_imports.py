@@ -86,6 +86,7 @@ def test_nothing_imports_the_commands_or_the_tests():
         ("think {toy.parent}/model eval.limt=1", 2),
         ("study {toy} train.stepz=1", 2),
         ("plan {toy}", 0),
+        ("status {toy.parent}", 2),
         ("submit {toy} --dry-run", 0),
         ("data {toy.parent}/problems.jsonl", 0),
         ("score {answers}", 0),

@@ -1,13 +1,14 @@
-"""Writes the files that are made from others: docs/configuration.md's table and launch/*.sbatch."""
+"""Writes the files that are made from others: docs/configuration.md's tables and launch/*.sbatch."""
 
 import json
 from pathlib import Path
 
+from megatron_polygrpo.config.other_trainers import EQUIVALENTS
 from megatron_polygrpo.config.settings import Config, settings
 from megatron_polygrpo.launch.sbatch import BODY
 
 ROOT = Path(__file__).parents[1]
-MARK = "<!-- python tools/generate.py writes the rest from config/settings.py. -->\n"
+MARK = "<!-- python tools/generate.py writes the rest from config/other_trainers.py and config/settings.py. -->\n"
 HEADER = """\
 #!/usr/bin/env bash
 # To edit by hand; `polygrpo submit` writes the same for you. Take the sizes from `polygrpo plan`.
@@ -38,6 +39,14 @@ COMMANDS = {
 }
 
 
+def equivalents_table() -> str:
+    def cell(names: str) -> str:
+        return ", ".join(f"`{name}`" for name in names.split())
+
+    rows = (f"| {cell(row.verl)} | {cell(row.trl)} | {row.ours} |" for row in EQUIVALENTS)
+    return "\n".join(["", "| verl | TRL | Here |", "| --- | --- | --- |", *rows, ""])
+
+
 def settings_tables() -> str:
     lines = []
     section = ""
@@ -52,7 +61,9 @@ def settings_tables() -> str:
 
 def generated() -> dict[Path, str]:
     page = ROOT / "docs" / "configuration.md"
-    files = {page: page.read_text().partition(MARK)[0] + MARK + settings_tables()}
+    files = {
+        page: page.read_text().partition(MARK)[0] + MARK + equivalents_table() + "\n## Settings\n" + settings_tables()
+    }
     for name, command in COMMANDS.items():
         files[ROOT / "launch" / f"{name}.sbatch"] = HEADER.format(name=name, command=command) + BODY.read_text()
     return files

@@ -23,7 +23,7 @@ class Stopped(Exception):
     """A signal, whose number is the argument, asked the run to stop."""
 
 
-def explain(error: Exception) -> str:
+def explain(error: BaseException) -> str:
     """The message for a user. A failed write names neither its file nor a remedy by itself."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return (

@@ -1,6 +1,7 @@
 """Writes that are seen whole or not at all, and the JSON that we read back."""
 
 import json
+import mmap
 import os
 import shutil
 from collections.abc import Iterator
@@ -127,3 +128,16 @@ def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
                     yield json.loads(line)
             except ValueError as error:
                 raise UserError(f"{path} line {number} is damaged: {error}") from None
+
+
+def lines_backwards(path: Path) -> Iterator[bytes]:
+    """Whole lines, the last first. It reads no more of the file than is taken."""
+    with path.open("rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            return
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            end = content.rfind(b"\n")
+            while end >= 0:
+                before = content.rfind(b"\n", 0, end)
+                yield content[before + 1 : end]
+                end = before

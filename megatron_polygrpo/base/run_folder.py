@@ -47,6 +47,8 @@ class RunFolder:
         self.path = Path(path)
         self.record = self.path / "run.json"
         self.config = self.path / "config.yaml"
+        self.lock = self.path / ".lock"
+        self.attempt = self.path / ".attempt.json"
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.rollouts = self.path / "rollouts"

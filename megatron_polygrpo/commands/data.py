@@ -5,13 +5,20 @@ import json
 from collections import Counter
 from pathlib import Path
 
+from megatron_polygrpo.base.errors import require
 from megatron_polygrpo.base.printing import print_as_utf8
 from megatron_polygrpo.base.records import Problem
+from megatron_polygrpo.config.recipes import recipe_names
 from megatron_polygrpo.config.settings import Config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sources", nargs="+", metavar="FILE", help="files, folders, globs or Hub ids; then key=value")
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        metavar="FILE",
+        help="files, folders, globs or Hub ids; and any recipe, variant, config or key=value, as for `train`",
+    )
     parser.add_argument("--json", action="store_true", help="print each problem as one JSON line")
 
 
@@ -25,6 +32,7 @@ def run(args: argparse.Namespace) -> None:
     if sources := [word for word in args.sources if word not in overrides]:
         overrides.append(f"data.train={json.dumps(sources, ensure_ascii=False)}")
     config = apply_overrides(Config(), overrides)
+    require(bool(config.data.train), "There is no data to read. Give a file, or a config that sets data.train.")
     check_config(config)
     readings = list(read_sources(config.data, worked=config.method.is_supervised))
     problems = select_problems(readings, config.data.limit)
@@ -45,8 +53,9 @@ def run(args: argparse.Namespace) -> None:
 
 def _is_override(word: str) -> bool:
     key, equals, _ = word.partition("=")
-    is_config = word.endswith(".yaml") or (word.startswith("variants/") and not Path(word).exists())
-    return is_config or (bool(equals) and "/" not in key and "." in key and not Path(word).exists())
+    is_shipped = word.startswith("variants/") or not {word, f"variants/{word}"}.isdisjoint(recipe_names())
+    is_config = word.endswith((".yaml", ".yml")) or (is_shipped and not Path(word).exists())
+    return is_config or (bool(equals) and "/" not in key and not Path(word).exists())
 
 
 def _print_group(config: Config, problem: Problem) -> None:

@@ -4,47 +4,44 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-from megatron_polygrpo.base.errors import require
-from megatron_polygrpo.base.files import read_json_lines
-from megatron_polygrpo.base.run_folder import RunFolder
-from megatron_polygrpo.commands._arguments import add_config, read_config
+from megatron_polygrpo.commands._arguments import add_config
+from megatron_polygrpo.commands._planning import ASSUMED, add_layout_options, find_work, with_layout
 from megatron_polygrpo.config.cards import GIB
 from megatron_polygrpo.config.resolve import replicas
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.models.locate import find_architecture
-from megatron_polygrpo.planning.plan import Plan, for_cluster, make_plan, propose
-from megatron_polygrpo.planning.timing import Work, assumed_work
+from megatron_polygrpo.planning.layouts import as_advice, what_would_fit
+from megatron_polygrpo.planning.plan import Plan, make_plan
+from megatron_polygrpo.planning.timing import Work
 
-ASSUMED = "assumed"
 PHASES = ("sample", "learn", "publish", "offload")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--gpus", type=int, help="propose a layout for this many GPUs, and plan that")
-    parser.add_argument("--like", metavar="RUN", help="take the lengths and ties of this run; unset, those of run.dir")
-    parser.add_argument("--prompt-tokens", type=int, help="the mean")
-    parser.add_argument("--response-tokens", type=int, help="the mean; if unknown, the cost is given as a range")
-    parser.add_argument("--tied", type=float, help="the share of tied groups")
+    add_layout_options(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: Namespace) -> None:
-    config = for_cluster(read_config(args))
-    work, lengths_from = _find_work(config, args)
+    from megatron_polygrpo.launch.preflight import check_inputs, machine_problems
+    from megatron_polygrpo.launch.slurm import job_script
+
+    config, proposal = with_layout(args)
+    work, lengths_from = find_work(config, args)
     arch = find_architecture(config.model)
-    proposal: list[str] = []
-    if args.gpus is not None:
-        require(args.gpus > 0 and config.run.device == "cuda", "--gpus needs a positive number, and a run on GPUs.")
-        proposal = propose(config, arch, args.gpus, work)
-        args.extras += proposal
-        config = for_cluster(read_config(args))
-    count = _count_problems(config)
-    summary = _summary(config, make_plan(config, arch, work, count))
-    summary |= {"proposal": proposal, "training_problems": count}
+    count = check_inputs(config)
+    plan = make_plan(config, arch, work, count)
+    summary = _summary(config, plan)
+    summary |= {"proposal": proposal, "training_problems": count, "would_fit": [], "on_this_machine": []}
+    if plan.problems and summary["gpus"]:
+        summary["would_fit"] = what_would_fit(config, arch, summary["gpus"], work)
+    elif not plan.problems:
+        as_submitted = make_plan(config, arch)
+        job_script([config], [as_submitted], Path(config.run.dir))
+        summary["on_this_machine"] = machine_problems(config, Path(config.run.dir), as_submitted.disk)
     summary |= {"response_tokens": work.response_tokens, "lengths_from": lengths_from}
     if lengths_from == ASSUMED:
         limit = config.rollout.max_new_tokens
@@ -55,57 +52,6 @@ def run(args: Namespace) -> None:
     print(json.dumps(summary) if args.json else _describe(config, summary, work))
     if not summary["fits"]:
         sys.exit(1)
-
-
-def _find_work(config: Config, args: Namespace) -> tuple[Work, str]:
-    """With where its response length is from."""
-    limit = config.rollout.max_new_tokens
-    work = assumed_work(config.prompt, limit)
-    source = ASSUMED
-    run = RunFolder(Path(args.like or config.run.dir).expanduser())
-    steps = list(read_json_lines(run.metrics)) if run.is_run and run.metrics.exists() else []
-    require(bool(steps) or not args.like, f"--like {args.like} is not a run that has trained a step.")
-    if steps:
-        trained_with = run.read_record()["settings"]
-        is_same_model = trained_with["model.path"] == config.model.path
-        # Responses that a lower limit cut off say nothing of their length under this one.
-        were_cut = trained_with["rollout.max_new_tokens"] < limit and fmean(step["truncated"] for step in steps) > 0.05
-        require(
-            not (args.like and were_cut and args.response_tokens is None),
-            f"The responses of {run.path} were cut off at a lower rollout.max_new_tokens. Give --response-tokens.",
-        )
-        if args.like or (is_same_model and not were_cut):
-            work = _measured_work(steps, trained_with, config.method.max_refills)
-            source = str(run.path)
-    given = {name: getattr(args, name) for name in ("prompt_tokens", "response_tokens", "tied")}
-    work = work._replace(**{name: value for name, value in given.items() if value is not None})
-    require(min(work[:2]) > 0 and 0 <= work.tied <= 1, "Token counts must be positive, and --tied between 0 and 1.")
-    work = work._replace(
-        response_tokens=min(work.response_tokens, limit), batches=work.batches if args.tied is None else None
-    )
-    return work, source if args.response_tokens is None else "--response-tokens"
-
-
-def _measured_work(steps: list[dict[str, Any]], trained_with: dict[str, Any], max_refills: int) -> Work:
-    def mean(name: str) -> float:
-        return fmean(step[name] for step in steps)
-
-    work = Work(round(mean("prompt_length")), round(mean("response_length")), mean("tied"))
-    if max_refills and trained_with.get("method.max_refills") == max_refills:
-        return work._replace(batches=mean("groups") / trained_with["train.questions_per_step"])
-    return work
-
-
-def _count_problems(config: Config) -> int | None:
-    """Where they are on this machine. A plan downloads no data."""
-    from megatron_polygrpo.data.problems import load_problems
-    from megatron_polygrpo.data.sources import local_files
-    from megatron_polygrpo.data.validation import split_problems, validation_share
-
-    if not all(map(local_files, config.data.train)):
-        return None
-    problems = load_problems(config.data)
-    return len(split_problems(problems, config.data)[0] if validation_share(config.data) else problems)
 
 
 def _summary(config: Config, plan: Plan) -> dict[str, Any]:
@@ -181,8 +127,13 @@ def _describe(config: Config, plan: dict[str, Any], work: Work) -> str:
         f"({parts(plan['stock_seconds'])})",
         "Lengths": lengths,
         "Run": hours,
+        "Here": plan["on_this_machine"]
+        and f"`submit` would refuse on this machine. {' '.join(plan['on_this_machine'])}",
     }
-    verdict = (
-        "It fits." if plan["fits"] else f"It does not fit. {' '.join(plan['problems'])} --gpus N proposes a layout."
-    )
-    return "\n".join([*(f"{name:9}{text}" for name, text in rows.items() if text), verdict])
+    return "\n".join([*(f"{name:9}{text}" for name, text in rows.items() if text), _verdict(plan)])
+
+
+def _verdict(plan: dict[str, Any]) -> str:
+    if plan["fits"]:
+        return "It fits."
+    return f"It does not fit. {' '.join(plan['problems'])}{as_advice(plan['would_fit'])}"

@@ -1,11 +1,15 @@
 """What the prompt's texts must satisfy. A slot that nothing fills would reach the model as it stands."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from megatron_polygrpo.base.errors import UserError, require
-from megatron_polygrpo.base.languages import language_tag
-from megatron_polygrpo.config.settings import PromptConfig
+from megatron_polygrpo.base.languages import OWN_LANGUAGE, language_tag
+from megatron_polygrpo.config.settings import MethodConfig, PromptConfig
+
+if TYPE_CHECKING:
+    from megatron_polygrpo.base.records import Problem
 
 _SLOT = re.compile(r"(?<!\\boxed)(?<!\\text)\{\s*(?:question|instruction|language)\s*\}", re.IGNORECASE)
 
@@ -55,3 +59,17 @@ def check_languages(key: str, names: Iterable[str]) -> None:
 def _instructions(prompt: PromptConfig) -> dict:
     texts = prompt.instruction
     return texts if isinstance(texts, dict) else dict(enumerate(texts if isinstance(texts, list) else [texts]))
+
+
+def languages_asked(method: MethodConfig, problems: Sequence[Problem]) -> list[str]:
+    """Every language that a response may be told. Refuses a problem with none, if its own is asked for."""
+    names = method.languages if method.constrained else []
+    codes = {language_tag(name) for name in names if name != OWN_LANGUAGE}
+    for problem in problems if OWN_LANGUAGE in names else ():
+        require(
+            problem.language is not None,
+            f"method.languages asks for the question's language, and {problem.place} has none. "
+            "Add a language column to the data.",
+        )
+        codes.add(str(problem.language))
+    return sorted(codes)

@@ -4,8 +4,7 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
-from importlib import resources
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -18,9 +17,10 @@ from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.config.checks import SWITCHES, check_config, check_effects, check_typed_effects
 from megatron_polygrpo.config.interpolation import expand, first_line, literal, with_shell_variables
 from megatron_polygrpo.config.migration import REMOVED, upgraded, upgraded_record
+from megatron_polygrpo.config.other_trainers import equivalent
+from megatron_polygrpo.config.recipes import RECIPES, recipe_names
 from megatron_polygrpo.config.settings import Config, TrainConfig, nested, setting_values, settings
 
-RECIPES = Path(str(resources.files("megatron_polygrpo.conf")))
 TYPES = {key: spec.type for key, spec, _ in settings(Config())}
 SCHEMALESS = "eval.request"  # no schema types its values, so YAML does
 MAX_FILE_BYTES = 1 << 20
@@ -57,7 +57,7 @@ def load_config(name: str, extras: Sequence[str] = (), began_with: dict[str, Any
     """`extras` are further configs and `key=value` overrides, and a later one wins. `began_with` is a study's."""
     given = _assignments([name, *extras])
     config = _apply(Config(), given)
-    folder = Path(config.run.dir or f"runs/{Path(name).name.removesuffix('.yaml')}").expanduser()
+    folder = Path(config.run.dir or default_folder(name)).expanduser()
     config.run.dir = str(folder)
     require(bool(config.model.path), "model.path is not set. Give a Hugging Face folder or id.")
     require(bool(config.data.train), "data.train is not set. Give a file of questions and answers.")
@@ -67,6 +67,10 @@ def load_config(name: str, extras: Sequence[str] = (), began_with: dict[str, Any
     typed = {extra.partition("=")[0] for extra in extras}
     check_typed_effects(config, [key for key, _ in given], typed, began_with)
     return config
+
+
+def default_folder(name: str) -> str:
+    return f"runs/{Path(name).name.removesuffix('.yaml')}"
 
 
 def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
@@ -84,20 +88,51 @@ def as_overrides(config: Config) -> list[str]:
     keys = [key for key in values if values[key] != defaults[key] and not key.startswith("cluster.")]
     # The later of two settings wins, so those that overrule others go last.
     keys.sort(key=lambda key: key in SWITCHES or key == "train.steps")
-    return [
-        f"{key}={values[key] if isinstance(values[key], str) else json.dumps(values[key], ensure_ascii=False)}"
-        for key in keys
-    ]
+    return [f"{key}={as_text(values[key])}" for key in keys]
 
 
-def recipe_names() -> list[str]:
-    return sorted(str(path.relative_to(RECIPES)).removesuffix(".yaml") for path in RECIPES.rglob("*.yaml"))
+def as_text(value: Any) -> str:
+    """As an override gives it."""
+    if isinstance(value, str | os.PathLike):
+        return str(value)
+    return json.dumps(value, ensure_ascii=False, default=_plain)
+
+
+def words_of(given: Mapping[str, Any]) -> list[str]:
+    """A config as a dict, with sections or with dotted keys, as the configs and overrides that it stands for."""
+    tree = {
+        key: dict(value) if key not in TYPES and isinstance(value, Mapping) else value for key, value in given.items()
+    }
+    parents = tree.pop("extends", [])
+    words = [str(parent) for parent in (parents if isinstance(parents, list | tuple) else [parents])]
+    for key, value in _in_order("The dict", _flatten(tree)).items():
+        require(key in TYPES, f"{key} is not a setting. {REMOVED.get(key) or _hint(key, value)}")
+        is_single = TYPES[key] == list[str] and isinstance(value, str | os.PathLike)
+        try:
+            words.append(f"{key}={as_text([value] if is_single else value)}")
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{key}: {error}") from None
+    return words
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return list(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be a setting. Name a function as file.py:function.")
 
 
 def _apply(config: Config, given: Sequence[tuple[str, Any]]) -> Config:
     tree = OmegaConf.structured(Config)
+    defaults = setting_values(Config())
     for key, value in setting_values(config).items():
-        _assign(tree, key, literal(value))
+        if value != defaults[key]:
+            _assign(tree, key, literal(value))
     for key, value in given:
         _assign(tree, key, value)
     lengths = [key for key, value in given if key in ("train.steps", "train.epochs") and value is not None]
@@ -135,6 +170,7 @@ def _find(name: str, beside: Path) -> Path:
         if path.is_file():
             return path
     require(name not in TYPES, f"{name} has no value. Write {name}=VALUE, with no spaces.")
+    require(f"variants/{name}" not in recipe_names(), f"{name} is not a file or a recipe. Write variants/{name}.")
     raise UserError(f"{name} is not a file, a recipe or a key=value. The recipes are: {', '.join(recipe_names())}.")
 
 
@@ -184,7 +220,7 @@ def _read_yaml(path: Path) -> dict[Any, Any]:
     return tree
 
 
-def _in_order(path: Path, values: dict[str, Any]) -> dict[str, Any]:
+def _in_order(path: Path | str, values: dict[str, Any]) -> dict[str, Any]:
     """Within one file no setting is later than another, so two that overrule each other cannot both be meant."""
     if values.get("train.steps") is None:
         return values
@@ -223,9 +259,7 @@ def _read_override(override: str) -> tuple[str, Any]:
 def _assign(tree: DictConfig, key: str, value: Any) -> None:
     require(key not in REMOVED, f"{key} is no longer a setting. {REMOVED.get(key)}")
     if key not in TYPES:
-        close = [full for full in TYPES if full.endswith(f".{key}")] or difflib.get_close_matches(key, TYPES, n=1)
-        hint = f"Did you mean {' or '.join(close)}?" if close else "docs/configuration.md lists them."
-        raise UserError(f"{key} is not a setting. {hint}")
+        raise UserError(f"{key} is not a setting. {_hint(key, value)}")
     if TYPES[key] == list[str] and isinstance(value, str):
         value = [value]
     if key == "cluster.setup" and isinstance(value, list):
@@ -234,3 +268,12 @@ def _assign(tree: DictConfig, key: str, value: Any) -> None:
         OmegaConf.update(tree, key, value, merge=False)
     except (OmegaConfBaseException, ValueError) as error:
         raise UserError(f"{key}: {first_line(error)}") from None
+
+
+def _hint(key: str, value: Any) -> str:
+    """For a key that is not a setting."""
+    ours = [full for full in TYPES if full.endswith(f".{key}")]
+    if answer := equivalent(key, value, shortened=not ours):
+        return answer
+    close = ours or difflib.get_close_matches(key, TYPES, n=1)
+    return f"Did you mean {' or '.join(close)}?" if close else "docs/configuration.md lists them."

@@ -64,12 +64,12 @@ class DataConfig:
     )
     decimal_mark: str = setting(
         "auto",
-        "Decides a gold answer such as 1.250. At `auto` the file's other answers do.",
+        "The decimal mark of an ambiguous gold answer such as 1.250. At `auto` the file's other answers decide.",
         choices=("auto", "point", "comma"),
     )
     choice_answer: str = setting(
         "auto",
-        "How an answer names its choice. At `auto` the file's rows decide.",
+        "How a multiple-choice answer is given: its label, its text or its index. At `auto` the file's rows decide.",
         choices=("auto", "label", "text", "from-0", "from-1"),
     )
     unlabelled: bool = setting(False, "Keep rows that have no answer. They earn no accuracy, and count in none.")
@@ -78,7 +78,10 @@ class DataConfig:
         None, "Held-out problems: a source like those above, or a share of them such as 0.05."
     )
     validation_limit: int | None = setting(
-        None, "Hold out, or score, at most about this many.", at_least=1, fixed=Fixed.TRAINING
+        None,
+        "About the most problems to hold out, or to score from a validation file.",
+        at_least=1,
+        fixed=Fixed.TRAINING,
     )
 
 
@@ -159,7 +162,11 @@ class MethodConfig:
         at_least=0,
     )
     beta: float = setting(0.001, "The weight of the KL to the starting model. At 0 none is loaded.", at_least=0)
-    importance_cap: float = setting(2.0, "The cap on the per-token weight learner / sampler.", at_least=1)
+    importance_cap: float = setting(
+        2.0,
+        "The cap on a token's importance weight: its probability under the learner over that under the sampler.",
+        at_least=1,
+    )
 
     @property
     def group_size(self) -> int:
@@ -238,13 +245,13 @@ class TrainConfig:
     )
     fp8_recipe: str = setting("tensorwise", "Transformer Engine's scaling.", choices=("tensorwise", "blockwise"))
     micro_batch_tokens: int = setting(
-        8192, "The budget of a packed micro-batch. A shared prefix counts once.", at_least=16, fixed=Fixed.NOWHERE
+        8192, "The most tokens in a packed micro-batch. A shared prefix counts once.", at_least=16, fixed=Fixed.NOWHERE
     )
     recompute: bool = setting(False, "Recompute each layer's activations in the backward pass.", fixed=Fixed.NOWHERE)
     tied_keep: float | None = setting(
         None,
-        "The share of groups on which the KL term is taken, weighted up. Other tied groups are not computed. "
-        "At 1 all is exact. Unset, it is 125 x `method.beta`, from 1/8 to 1.",
+        "The share of groups from which [the KL term is estimated](method.md#tied-groups). Other tied groups are "
+        "skipped. At 1 the term is exact. Unset, it is 125 x `method.beta`, from 1/8 to 1.",
         above=0,
         at_most=1,
     )
@@ -423,7 +430,9 @@ class ClusterConfig:
     nodes: int | None = setting(None, "Nodes of a job on CPUs. On GPUs the layout decides.", at_least=1)
     cpus_per_slot: int = setting(8, "CPU cores for each GPU, or for each process of a job on CPUs.", at_least=1)
     node_memory_gib: int | None = setting(None, "A node's memory. A plan that needs more is refused.", at_least=1)
-    array_limit: int | None = setting(4, "How many of a study's jobs run at once. At `null`, any number.", at_least=1)
+    array_limit: int | None = setting(
+        4, "How many of a study's or a sweep's jobs run at once. At `null`, any number.", at_least=1
+    )
     directives: list[str] = setting([], "Further sbatch options, such as `--qos=high`.")
     setup: list[str] = setting(
         [], "Shell commands that the job runs first, such as `module load cuda`. Only the job's script holds them."
@@ -437,7 +446,9 @@ class ClusterConfig:
 class CheckpointConfig:
     """When the run is saved."""
 
-    every: int = setting(20, "Steps between checkpoints, and validations. The last step has both.", at_least=1)
+    every: int = setting(
+        20, "Steps between checkpoints. Validation runs at each. The last step is always saved.", at_least=1
+    )
     keep: int = setting(2, "How many of the newest checkpoints stay.", at_least=1)
 
 
@@ -454,7 +465,7 @@ class RunConfig:
     )
     wandb: str | None = setting(None, "Also log to this Weights & Biases project. It needs the `wandb` extra.")
     allow_changes: list[str] = setting(
-        [], "Reward settings, `method.advantages` or `data.train`, which this resume may change, as after a mend."
+        [], "Reward settings, `method.advantages` or `data.train`, which this resume may change, as after fixing a bug."
     )
     stall_seconds: float = setting(120.0, "A learner rank that shows no life for this long ends the run.", at_least=1)
     device: str = setting("auto", "`auto` is `cuda` where there is a GPU.", choices=("auto", "cpu", "cuda"))

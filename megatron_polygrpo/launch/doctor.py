@@ -21,7 +21,7 @@ from megatron_polygrpo.base.hub import is_on_hub
 from megatron_polygrpo.config.cards import precision_problem
 from megatron_polygrpo.config.resolve import sglang_python
 from megatron_polygrpo.config.settings import Config, TrainConfig
-from megatron_polygrpo.launch.slurm import stored_bytes
+from megatron_polygrpo.launch.preflight import stored_bytes
 from megatron_polygrpo.learner.runtime import load_transformer_engine
 from megatron_polygrpo.models.locate import find_architecture, shipped_shape
 from megatron_polygrpo.planning.plan import for_cluster, make_plan

@@ -14,6 +14,7 @@ from pathlib import Path
 from subprocess import TimeoutExpired
 from urllib.parse import urlsplit
 
+from megatron_polygrpo.base.attempt import note_failure
 from megatron_polygrpo.base.errors import RunError, require
 from megatron_polygrpo.base.files import is_listed, write_text
 from megatron_polygrpo.base.run_folder import RunFolder
@@ -110,6 +111,7 @@ def local_ranks(config: Config, node: Node) -> Iterator[None]:
         while not finished.wait(0.5):
             if casualty() and not finished.wait(GRACE_SECONDS):  # this rank is stuck in a collective
                 print(f"polygrpo: {casualty()}", file=sys.stderr, flush=True)
+                note_failure(run, casualty())
                 os._exit(1)
 
     with ExitStack() as stack:

@@ -123,7 +123,7 @@ def _options(configs: Sequence[Config], plans: Sequence[Plan], name: str, lead: 
         "array": f"0-{len(configs) - 1}{throttle}" if len(configs) > 1 else None,
         "nodes": max(plan.nodes for plan in plans),
         "ntasks-per-node": 1,
-        "gres": gpus if configs[0].run.device == "cuda" else None,
+        "gres": gpus if _uses_gpus(configs) else None,
         "cpus-per-task": cluster.cpus_per_slot * per_node,
         "mem": f"{_memory_gib(cluster, max(plan.host for plan in plans))}G",
         "signal": f"B:USR1@{lead}",
@@ -131,6 +131,10 @@ def _options(configs: Sequence[Config], plans: Sequence[Plan], name: str, lead: 
         "open-mode": "append",
     }
     return [*(f"--{key}={value}" for key, value in options.items() if value), "--requeue", *cluster.directives]
+
+
+def _uses_gpus(configs: Sequence[Config]) -> bool:
+    return any(config.run.device == "cuda" for config in configs)
 
 
 def _memory_gib(cluster: ClusterConfig, planned: int) -> int:
@@ -160,7 +164,7 @@ def _command(configs: Sequence[Config], caches: list[str]) -> str:
     if cluster.runtime == "pyxis":
         options = f"--container-image={image} --container-mounts={pairs} --container-workdir={workdir}"
         return f"{options} --container-writable polygrpo"
-    gpu = "--nv " if configs[0].run.device == "cuda" else ""
+    gpu = "--nv " if _uses_gpus(configs) else ""
     return f"apptainer exec {gpu}--bind {pairs} --pwd {workdir} {image} polygrpo"
 
 

@@ -19,8 +19,9 @@ from megatron_polygrpo.config.settings import Config, TrainConfig
 from megatron_polygrpo.distributed.processes import run_polygrpo
 from megatron_polygrpo.distributed.signals import catch_stop_signals
 from megatron_polygrpo.launch.doctor import installed_version
+from megatron_polygrpo.launch.queue import wait_for_job
 from megatron_polygrpo.launch.selftest_checks import check_run
-from megatron_polygrpo.launch.slurm import submit_runs, wait_for_job
+from megatron_polygrpo.launch.slurm import submit_runs
 from megatron_polygrpo.launch.toy_task import toy_settings, toy_shape
 from megatron_polygrpo.models.locate import find_architecture
 from megatron_polygrpo.rollout.sglang_install import inspect_sglang

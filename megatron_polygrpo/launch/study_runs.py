@@ -10,24 +10,35 @@ from megatron_polygrpo.base.languages import OWN_LANGUAGE, language_tag
 from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.config.reading import as_overrides
 from megatron_polygrpo.config.settings import Config
-from megatron_polygrpo.data.prompter import Prompter
 from megatron_polygrpo.distributed.processes import run_polygrpo
 from megatron_polygrpo.distributed.signals import catch_stop_signals
-from megatron_polygrpo.evaluation.benchmarks import load_benchmarks
-from megatron_polygrpo.evaluation.evaluator import Evaluator, free_responses
-from megatron_polygrpo.grading.rewards import RewardFunction
+from megatron_polygrpo.models.architecture import check_layout
 from megatron_polygrpo.models.locate import locate_model
 
 log = logging.getLogger(__name__)
 
 AFTERWARDS = ("study", "--evaluate")
+BAD_INPUT = 2  # a command's exit status
 
 
 def check_ahead(configs: Sequence[Config]) -> None:
     """What would otherwise fail only after a run has trained. It also fetches the benchmarks, for offline nodes."""
+    from megatron_polygrpo.data.prompter import Prompter
+    from megatron_polygrpo.evaluation.benchmarks import load_benchmarks
+    from megatron_polygrpo.evaluation.evaluator import Evaluator, free_responses
+    from megatron_polygrpo.grading.rewards import RewardFunction
+
     items = load_benchmarks(configs[0].eval)
-    model = locate_model(configs[0].model.path, configs[0].model.revision)
-    for config in {repr((each.method, each.prompt, each.reward)): each for each in configs}.values():  # each arm
+    named = {repr(config.model): config.model for config in configs}
+    models = {name: locate_model(model.path, model.revision) for name, model in named.items()}
+    for config in configs:
+        check_layout(config, models[repr(config.model)].arch)
+    asking = {
+        repr((each.model, each.method.languages, each.method.constrained, each.prompt, each.reward, each.eval)): each
+        for each in configs
+    }
+    for config in asking.values():
+        model = models[repr(config.model)]
         reward_function = RewardFunction(config.reward)
         prompter = Prompter(model.folder, config.prompt, model.arch.vocab)
         Evaluator(config, items, free_responses(config.eval), prompter).check_fit(model.arch.max_positions)
@@ -37,29 +48,33 @@ def check_ahead(configs: Sequence[Config]) -> None:
             prompter.prompts("", [None, *asked], range(len(asked) + 1))
 
 
-def run_here(configs: Sequence[Config]) -> None:
+def run_here(configs: Sequence[Config], past_failures: bool = False) -> int:
+    """One after another. Returns how many failed. Bad input always stops it, since the next run would share that."""
     catch_stop_signals()
+    failed = 0
     for number, config in enumerate(configs, 1):
         log.info("Run %d of the %d still to finish: %s", number, len(configs), config.run.dir)
-        _polygrpo(config.run.dir, "train", "defaults", *as_overrides(config))
-        _polygrpo(config.run.dir, *AFTERWARDS, str(Path(config.run.dir).absolute()))
+        status = run_polygrpo(["train", "defaults", *as_overrides(config)])
+        status = status or run_polygrpo([*AFTERWARDS, str(Path(config.run.dir).absolute())])
+        if status and (status == BAD_INPUT or not past_failures):
+            raise RunError(f"It stopped at {config.run.dir}, for the reason above. The same command resumes.")
+        failed += bool(status)
+    return failed
 
 
-def evaluate_run(run: Path, base: Path | None) -> None:
-    """With `base`, the run's starting model is evaluated too, into that folder."""
+def evaluate_run(run: Path) -> None:
+    _evaluate(str(run), run, [], None)
+
+
+def evaluate_base(run: Path, folder: Path) -> None:
+    """The run's starting model, asked as the run's own model is."""
+    record = read_json(RunFolder(run).record)
+    _evaluate(record["settings"]["model.path"], run, [f"model.revision={record['revision'] or 'null'}"], folder)
+
+
+def _evaluate(model: str, run: Path, overrides: list[str], folder: Path | None) -> None:
     from megatron_polygrpo.evaluation.standalone import Evaluation
     from megatron_polygrpo.evaluation.target import run_settings
 
-    targets: list[tuple[str, list[str], Path | None]] = [(str(run), [], None)]
-    if base:
-        record = read_json(RunFolder(run).record)
-        revision = f"model.revision={record['revision'] or 'null'}"
-        targets.append((record["settings"]["model.path"], [revision], base))
-    for name, overrides, folder in targets:
-        evaluation = Evaluation(name, run_settings(run), overrides)
-        evaluation.run(evaluation.benchmarks(), "eval", folder)
-
-
-def _polygrpo(run: str, *arguments: str) -> None:
-    if run_polygrpo(arguments):
-        raise RunError(f"The study stopped at {run}, for the reason above. The same command resumes.")
+    evaluation = Evaluation(model, run_settings(run), overrides)
+    evaluation.run(evaluation.benchmarks(), "eval", folder)

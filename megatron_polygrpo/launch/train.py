@@ -2,12 +2,14 @@
 
 import logging
 import os
-from contextlib import ExitStack, closing, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from megatron_polygrpo.base.attempt import Attempt, read_attempt
 from megatron_polygrpo.base.errors import RunError, Stopped, UserError
 from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.config.resolve import check_sglang, count_gpus, resolve_auto
@@ -44,9 +46,6 @@ def launch(config: Config) -> None:
     try:
         with last_words(f"polygrpo: {node} was killed. This is its log.") if in_job else nullcontext():
             (_lead if leads else _follow)(config, node)
-    except torch.OutOfMemoryError as error:
-        remedy = "Lower train.micro_batch_tokens, set train.recompute=true, or see `polygrpo plan --gpus N`."
-        raise RunError(f"The learner ran out of GPU memory. {remedy}\n{error}") from None
     except Exception as error:
         if leads or not is_shared(error):
             raise
@@ -54,9 +53,13 @@ def launch(config: Config) -> None:
 
 def _lead(config: Config, node: Node) -> None:
     folder = Path(config.run.dir)
-    with claim(folder):
+    run = RunFolder(folder)
+    with claim(folder), Attempt(run) as attempt:
         inputs = prepare_inputs(config)
         start = inputs.start
+        if not start.finished or read_attempt(run).get("steps", start.steps) != start.steps:
+            limits = {"silent_seconds": config.run.stall_seconds, "idle_seconds": config.rollout.stall_seconds}
+            attempt.begin("training", from_step=start.done, steps=start.steps, **limits)
         if not start.finished or node.under_torchrun or node.count > 1:  # other processes expect a meeting
             log.info(
                 f"Training {config.model.path} from step {start.done} to {start.steps} in {folder}: "
@@ -68,10 +71,11 @@ def _lead(config: Config, node: Node) -> None:
                     stack.enter_context(hosting(config, node))
                 _train(config, node, inputs)
         if not start.finished:
-            export(RunFolder(folder))
-    if inputs.validation and validation_scores(RunFolder(folder)):
-        log.info(before_and_after(RunFolder(folder)))
-    log.info(f"The final model is in {RunFolder(folder).export}.")
+            attempt.begin("exporting")
+            export(run)
+    if inputs.validation and validation_scores(run):
+        log.info(before_and_after(run))
+    log.info(f"The final model is in {run.export}.")
 
 
 def _follow(config: Config, node: Node) -> None:
@@ -88,8 +92,17 @@ def _follow(config: Config, node: Node) -> None:
         wait_for_host(config, present=False)
 
 
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        remedy = "Lower train.micro_batch_tokens, set train.recompute=true, or see `polygrpo plan --gpus N`."
+        raise RunError(f"The learner ran out of GPU memory. {remedy}\n{error}") from None
+
+
 def _train(config: Config, node: Node, inputs: Inputs | None) -> None:
-    with ExitStack() as stack:
+    with _explaining_lack_of_memory(), ExitStack() as stack:
         if not node.under_torchrun:
             stack.enter_context(local_ranks(config, node))
         runtime.prepare(config.run.device, config.train)

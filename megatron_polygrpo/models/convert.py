@@ -1,9 +1,9 @@
 """Conversion between Hugging Face folders and Megatron checkpoints, in one process and a tensor at a time."""
 
+import logging
 import math
 import mmap
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +23,8 @@ from megatron_polygrpo.models.lora import Merged
 from megatron_polygrpo.models.pieces import Box, layout
 from megatron_polygrpo.models.sources import fingerprint, hf_tensor, joined_checksum, open_weights
 from megatron_polygrpo.models.weight_map import weight_map
+
+log = logging.getLogger(__name__)
 
 
 def to_megatron(model: Model, out: Path, overwrite: bool = False) -> None:
@@ -96,8 +98,9 @@ def _output(
         with staged_folder(out) as folder:
             free = shutil.disk_usage(folder).free
             require(size < free, f"{out} needs {size / 2**30:.1f} GiB, and its disk has {free / 2**30:.1f} GiB free.")
-            pace = 0.1 if sys.stderr.isatty() else 30  # a log keeps every redraw
-            with tqdm(desc=out.name, total=size, unit="B", unit_scale=True, unit_divisor=1024, mininterval=pace) as bar:
+            with tqdm(desc=out.name, total=size, unit="B", unit_scale=True, unit_divisor=1024, disable=None) as bar:
+                if bar.disable:
+                    log.info("Writing %.1f GiB to %s.", size / 2**30, out)
                 yield folder, bar
 
 

@@ -1,12 +1,8 @@
-"""Whether a run fits its cluster, what it will take there, and which layout would suit it best."""
+"""Whether a run fits its cluster, and what it will take there."""
 
 import copy
-import itertools
-import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from megatron_polygrpo.base.errors import UserError
 from megatron_polygrpo.config.cards import CARDS, CPU, GIB, precision_problem
@@ -31,7 +27,6 @@ PROCESS_BYTES = {"cuda": 8 * GIB, "cpu": 2 * GIB}  # libraries, and on a GPU the
 DISK_BYTES_PER_SECOND = 0.5e9  # from one node to a shared file system
 ROLLOUT_BYTES_PER_TOKEN = 12
 FULL_CONTEXTS = 8  # a cache that holds fewer starves its server
-PROPOSAL_HEADROOM = 0.9  # activations are estimated, so a proposed layout leaves room
 
 
 @dataclass
@@ -152,57 +147,3 @@ def _problems(config: Config, arch: Architecture, plan: Plan) -> list[str]:
         if problem := precision_problem(config.train, cluster.gpu, card.capability):
             problems.append(problem)
     return problems
-
-
-def propose(config: Config, arch: Architecture, gpus: int, work: Work) -> list[str]:
-    """The settings of the fastest layout that fits: on shared GPUs, or failing that, with some for the samplers."""
-    config, card = copy.deepcopy(config), CARDS[config.cluster.gpu]
-    config.rollout.memory_fraction = None
-    nearest = None
-    for sampling_gpus in (0, *sorted({gpus // 8, gpus // 4, gpus // 2} - {0})):
-        fitting = []
-        for layout in _layouts(gpus, sampling_gpus, config.cluster.gpus_per_node):
-            for key, value in layout.items():
-                section, name = key.split(".")
-                setattr(getattr(config, section), name, value)
-            try:
-                plan = make_plan(config, arch, work)
-            except UserError:
-                continue
-            if not plan.problems and plan.gpu_peak > PROPOSAL_HEADROOM * card.memory:
-                plan.problems.append(f"A GPU needs {plan.gpu_peak / GIB:.0f} GiB, nearly all that it has.")
-            if not plan.problems:
-                fitting.append((plan.seconds.step, layout))
-            elif nearest is None or (len(plan.problems), plan.gpu_peak) < (len(nearest.problems), nearest.gpu_peak):
-                nearest = plan
-        if fitting:
-            _, layout = min(fitting, key=lambda pair: pair[0])
-            settings = [
-                f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in layout.items()
-            ]
-            return [*settings, "rollout.memory_fraction=null"]
-    reason = " ".join(nearest.problems) if nearest else "The model's heads and layers do not divide among them."
-    raise UserError(f"No layout of this model fits {gpus} {config.cluster.gpu} GPUs. In the nearest: {reason}")
-
-
-def _layouts(gpus: int, sampling_gpus: int, per_node: int) -> Iterator[dict[str, Any]]:
-    """With no `sampling_gpus`, learner and samplers share them all."""
-    learning = gpus - sampling_gpus
-    serving = sampling_gpus or gpus
-    in_node = [size for size in range(1, 9) if min(gpus, per_node) % size == 0]
-    placement, transport = ("separate", "group") if sampling_gpus else ("shared", "ipc")
-    choices = itertools.product(in_node, range(1, 17), in_node, (16384, 8192, 4096), (False, True))
-    for tp, pp, server_tp, tokens, recompute in choices:
-        if learning % (tp * pp) == 0 and learning % server_tp == 0 and serving % server_tp == 0:
-            yield {
-                "parallel.tp": tp,
-                "parallel.pp": pp,
-                "parallel.dp": learning // (tp * pp),
-                "parallel.stage_layers": [],
-                "rollout.tp": server_tp,
-                "rollout.replicas": serving // server_tp,
-                "rollout.placement": placement,
-                "rollout.transport": transport,
-                "train.micro_batch_tokens": tokens,
-                "train.recompute": recompute,
-            }

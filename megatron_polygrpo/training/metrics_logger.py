@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
@@ -81,7 +80,7 @@ class MetricsLogger:
                 f"{metrics['validation/lenient']:.1%} right (lenient accuracy), "
                 f"{metrics['validation/strict']:.1%} right and marked as the prompt asks (strict accuracy)"
             )
-            self.bar.write(f"validation at step {step}: {scores}", file=sys.stderr)
+            log.info("validation at step %d: %s", step, scores)
 
     def check_progress(self, last_step: bool) -> None:
         """Stops a run that has diverged, or that has more steps to waste on tied groups."""
@@ -121,14 +120,14 @@ class MetricsLogger:
             if obeyed < 0.5 and not self.warned_of_disobedience:
                 self.warned_of_disobedience = True
                 log.warning("In step %d, %s", metrics["step"], disobedience(obeyed, bool(self.config.prompt.prefix)))
-        elif metrics.get("written_in/unmeasured"):
+        elif "written_in/unmeasured" in metrics:
             summary += ", obeyed unmeasured"
         if metrics["skipped_updates"]:
             log.warning("Step %d had a gradient that was not finite; that update was skipped.", metrics["step"])
         if self.bar.disable:  # a log file gets a line a step
             self.recent.append(metrics["seconds/step"])
             left = tqdm.format_interval((self.bar.total - metrics["step"]) * fmean(self.recent))
-            print(f"step {metrics['step']}/{self.bar.total}: {summary}; {left} left", file=sys.stderr, flush=True)
+            log.info("step %d/%d: %s; %s left", metrics["step"], self.bar.total, summary, left)
         self.bar.set_postfix_str(summary, refresh=False)
         self.bar.update()
 

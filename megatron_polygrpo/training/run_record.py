@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from megatron_polygrpo.base.errors import UserError, require
-from megatron_polygrpo.base.files import lock, write_json, write_text
+from megatron_polygrpo.base.attempt import holding
+from megatron_polygrpo.base.errors import require
+from megatron_polygrpo.base.files import write_json, write_text
 from megatron_polygrpo.base.run_folder import FORMAT, RunFolder
 from megatron_polygrpo.config.checks import is_mendable
 from megatron_polygrpo.config.migration import upgraded_record
@@ -27,20 +28,19 @@ Record = dict[str, Any]  # run.json
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
     """Locks a run's folder, and clears what a killed run left half done."""
-    try:
-        held = lock(folder / ".lock", f"Another run is using {folder}. Stop it, or set another run.dir.")
-    except OSError as error:
-        raise UserError(f"run.dir={folder} cannot be written: {error.strerror}. Set another.") from None
-    with held:
-        run = RunFolder(folder)
-        written = (run.config, run.metrics, run.tensorboard, run.rollouts, run.checkpoint_root, run.export)
-        for path in (*written, run.adapter, run.validation, run.periodic, run.live, run.published):
-            require(
-                run.is_run or not path.exists(), f"{folder} holds {path.name} but is not a run. Set another run.dir."
-            )
+    run = RunFolder(folder)
+    with holding(run):
+        check_folder(run)
         for leftover in (run.live, *run.checkpoint_root.glob(".step-*"), *folder.glob(".hf.*/")):
             shutil.rmtree(leftover, ignore_errors=True)
         yield
+
+
+def check_folder(run: RunFolder) -> None:
+    """Refuses a folder in which a run would overwrite something else."""
+    written = (run.config, run.metrics, run.tensorboard, run.rollouts, run.checkpoint_root, run.export)
+    for path in (*written, run.adapter, run.validation, run.periodic, run.live, run.published):
+        require(run.is_run or not path.exists(), f"{run.path} holds {path.name} but is not a run. Set another run.dir.")
 
 
 def find_model(config: Config, weights: bool) -> Model:

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from megatron_polygrpo.cli import main
 from tests.detector import GERMAN
 
 RUN = "import sys; from megatron_polygrpo.cli import main; main(); assert 'torch' not in sys.modules"
@@ -78,3 +79,11 @@ def test_a_reader_that_leaves_early_causes_no_message(tmp_path):
         assert json.loads(process.stdout.readline())["answer"] == "2"
         process.stdout.close()
         assert b"pipe" not in process.stderr.read() and process.wait() == 141
+
+
+def test_data_takes_a_recipe_and_a_variant(toy, capsys):
+    main(["data", "quickstart", "variants/grpo-english"])
+    assert capsys.readouterr().out.count("--- en ---") == 5
+    main(["data", "variants/all-free", str(toy.parent / "problems.jsonl")])
+    shown = capsys.readouterr().out
+    assert shown.count("--- free ---") == 5 and "Problems: 13" in shown

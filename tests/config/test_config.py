@@ -2,13 +2,16 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_polygrpo.analysis.study import plan_study
 from megatron_polygrpo.base.errors import UserError
-from megatron_polygrpo.config.reading import apply_overrides, as_overrides, dump_config, load_config, recipe_names
+from megatron_polygrpo.cli import main
+from megatron_polygrpo.config.reading import apply_overrides, as_overrides, dump_config, load_config, words_of
+from megatron_polygrpo.config.recipes import recipe_names
 from megatron_polygrpo.config.settings import Config, setting_values
 from tests import tiny
 
@@ -69,8 +72,8 @@ def test_an_impossible_layout_is_refused_before_torch_loads(toy, tmp_path, setti
 
 @pytest.mark.parametrize("name", [name for name in recipe_names() if name not in ("defaults", "paper")])
 def test_every_recipe_and_variant_loads(name):
-    config = load_config("quickstart", [name, "train.updates_per_step=2"])
-    assert config.method.free + config.method.constrained == 5
+    config = load_config("smollm2-135m", [name, "train.updates_per_step=2"])
+    assert config.method.group_size == (1 if config.method.is_supervised else 5)
 
 
 def test_later_configs_and_overrides_win(tmp_path):
@@ -247,3 +250,27 @@ def test_a_requests_fields_keep_their_types_from_a_file_an_override_and_a_job(tm
     )
     with pytest.raises(UserError, match="eval.request"):
         apply_overrides(Config(), ["eval.request=[1]"])
+
+
+def test_a_dict_is_a_config(tmp_path):
+    given = {"extends": "smollm2-135m", "data": {"train": tmp_path / "[a].csv"}, "train.lr": np.float32(0.5)}
+    given |= {"method": {"languages": ("no", "de")}, "prompt": {"system": "${x}, 1", "prefix": {"de": "Also"}}}
+    name, *extras = words_of(given | {"train": {"steps": None, "recompute": True}})
+    config = load_config(name, extras)
+    assert (config.data.train, config.method.languages) == ([str(tmp_path / "[a].csv")], ["no", "de"])
+    assert (config.train.lr, config.train.steps, config.train.recompute) == (0.5, None, True)
+    assert (config.prompt.system, config.prompt.prefix, config.run.dir) == (
+        "${x}, 1",
+        {"de": "Also"},
+        "runs/smollm2-135m",
+    )
+    for bad, message in [({"train": {"step": 1}}, "mean train.steps"), ({"reward.custom": [len]}, "file.py:function")]:
+        with pytest.raises(UserError, match=message):
+            words_of(bad)
+
+
+def test_trains_help_lists_every_recipe_and_variant(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    described = {line.split()[0] for line in capsys.readouterr().out.splitlines() if len(line.split()) > 2}
+    assert set(recipe_names()) <= described

@@ -50,7 +50,9 @@ def test_a_language_that_the_detector_does_not_know_is_unmeasured(caplog):
     reward_function = RewardFunction(RewardConfig())
     reward_function.check_languages(["yo", "ee"])
     assert "does not know ee, so obedience there is unmeasured" in caplog.text
-    metrics = language_metrics([Group(0, PROBLEM, [respond(reward_function, code) for code in ("de", "ee")], [0, 0])])
+    metrics = language_metrics(
+        [Group(0, PROBLEM, [respond(reward_function, code) for code in ("de", "ee")], [0, 0])] * 10
+    )
     assert (metrics["written_in/as_asked"], metrics["written_in/unmeasured"]) == (1, 0.5)
     assert "written_in/as_asked/ee" not in metrics
 
@@ -73,7 +75,7 @@ def test_language_metrics(detector):
     reward_function = RewardFunction(RewardConfig(detector=detector))
     written = [("de", GERMAN), ("fr", ENGLISH), (None, ENGLISH), (None, f"{GERMAN} {GERMAN} {ENGLISH}"), (None, "1")]
     group = Group(0, PROBLEM, [respond(reward_function, *pair) for pair in written], [0] * 5)
-    assert language_metrics([group]) == {
+    assert language_metrics([group] * 5) == {
         "asked/de": 1 / 2,
         "asked/fr": 1 / 2,
         "written_in/unmeasured": 0,
@@ -87,6 +89,21 @@ def test_language_metrics(detector):
         "written_in/free/en": 1 / 3,
         "written_in/free/none": 1 / 3,
     }
+
+
+def test_a_rate_that_rests_on_a_few_responses_with_words_is_unmeasured():
+    reward_function = RewardFunction(RewardConfig())
+
+    def rates(*written):
+        responses = [respond(reward_function, *pair) for pair in written]
+        found = language_metrics([Group(0, PROBLEM, responses, [0] * len(responses))])
+        return {
+            name.removeprefix("written_in/"): rate for name, rate in found.items() if name.startswith("written_in/")
+        }
+
+    assert rates(*[("de", ENGLISH)] * 3, *[("de", "1 + 1 = 2")] * 29) == {"unmeasured": 29 / 32}
+    found = rates(*[("de", GERMAN)] * 8, ("fr", ENGLISH), ("fr", "1"), ("en", ENGLISH))
+    assert (found["as_asked"], found["as_asked/de"]) == (0.9, 1) and "as_asked/fr" not in found
 
 
 @pytest.mark.parametrize("source", ["my_rewards", "my_rewards.py"])

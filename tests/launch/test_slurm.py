@@ -1,6 +1,6 @@
 """Jobs on a real Slurm cluster of two nodes."""
 
-import os
+import re
 import shutil
 import subprocess
 import time
@@ -8,8 +8,11 @@ from pathlib import Path
 
 from transformers import AutoModelForCausalLM
 
+from megatron_polygrpo import status
+from megatron_polygrpo.config.reading import load_config
 from megatron_polygrpo.launch.sbatch import BODY
-from tests import tiny
+from tests import forked, guides, tiny
+from tests.evaluation.folders import write_benchmark
 from tests.launch.jobs import queue, start_again, wait_for_requeue
 from tests.processes import marked
 from tests.sglang_envs import sglang_python
@@ -21,9 +24,9 @@ ENDLESS = ["train.steps=9999", "train.lr=1e-5", "checkpoint.every=9999"]
 class Job:
     def __init__(self, toy, run, *settings):
         self.run, self.mark = run, str(run)
-        env = os.environ | {"POLYGRPO_TEST_MARK": self.mark}
-        output = tiny.polygrpo("submit", toy, f"run.dir={run}", *ON_CPUS, *settings, env=env, cwd=run.parent).stdout
-        self.id = output.split()[2].rstrip(".")
+        marking = f"import os; os.environ['POLYGRPO_TEST_MARK'] = {self.mark!r}; os.chdir({str(run.parent)!r})"
+        output = forked.polygrpo("submit", toy, f"run.dir={run}", *ON_CPUS, *settings, prelude=marking)
+        self.id = re.search(r"Submitted job (\d+)", output)[1]
 
     @property
     def log(self):
@@ -73,6 +76,8 @@ def test_a_job_requeues_itself_and_ends_with_the_right_steps(slurm, toy, tmp_pat
     job = Job(toy, tmp_path / "run", "parallel.pp=2", *ENDLESS, "train.steps=60", "checkpoint.keep=9")
     job.reach(2)
     subprocess.run(["scancel", "--batch", "--signal=USR1", job.id], check=True)  # as Slurm does before the time limit
+    wait_for_requeue(job.id)
+    assert status(job.run)["state"] == "queued"
     start_again(job.id)
     saved = len(tiny.metrics(job.run))
     assert [path.name for path in (job.run / "checkpoints").iterdir()] == [f"step-{saved:06}"] and saved < 60
@@ -106,7 +111,7 @@ def test_two_jobs_share_the_nodes_and_a_killed_rank_ends_only_its_own(slurm, toy
     doomed, other = (Job(toy, tmp_path / name, "parallel.tp=2", *ENDLESS) for name in ("doomed", "other"))
     doomed.reach(1)
     other.reach(1)
-    assert doomed.state() == other.state() == "RUNNING"
+    assert doomed.state() == other.state() == "RUNNING" and status(other.run)["state"] == "running"
     doomed.task(node=1).kill()
     killed = time.monotonic()
     assert doomed.end() == "FAILED" and time.monotonic() - killed < 60
@@ -116,12 +121,14 @@ def test_two_jobs_share_the_nodes_and_a_killed_rank_ends_only_its_own(slurm, toy
     subprocess.run(["scancel", other.id], check=True)
     assert other.end() == "CANCELLED" and other.field("Restarts") == "0"
     assert list((other.run / "checkpoints").glob("step-*")), "a cancelled job saves, and is not requeued"
+    assert [status(job.run)["state"] for job in (doomed, other)] == ["failed", "stopped"]
 
 
 def test_a_node_with_only_a_sampler_that_cannot_start_fails_the_job(slurm, toy, tmp_path):
     job = Job(toy, tmp_path / "run", "rollout.backend=sglang", "rollout.python=false")
     assert job.end() == "FAILED"
     assert "Sampler 0 could not start" in job.log and "sampler-0.log" in job.log
+    assert status(job.run)["state"] == "failed" and "could not start" in status(job.run)["reason"]
 
 
 def test_the_plain_sbatch_file_trains(slurm, toy, tmp_path):
@@ -144,11 +151,52 @@ def test_the_script_in_a_copy_of_a_run_trains_the_copy(slurm, toy, tmp_path):
 
 
 def test_what_slurm_refuses_is_passed_on(slurm, toy, tmp_path):
-    output = tiny.polygrpo("submit", toy, f"run.dir={tmp_path}", *ON_CPUS, "cluster.partition=nope", status=2).stderr
+    output = forked.polygrpo("submit", toy, f"run.dir={tmp_path}", *ON_CPUS, "cluster.partition=nope", status=2)
     assert "invalid partition" in output.lower()
 
 
-def test_the_selftest_runs_as_a_job_on_two_nodes(slurm, toy, tmp_path):
-    output = tiny.polygrpo("selftest", toy, "parallel.pp=2", *ON_CPUS, "--slurm", cwd=tmp_path).stdout
+def test_the_guide_to_a_first_job(slurm, toy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plan, dry_run, selftest, submit, show = guides.open_guide("first-cluster-job")
+    assert "It fits" in guides.run(plan) and "#SBATCH --account=my-project" in guides.run(dry_run)
+    here = {"account": None, "partition": "main", "directives": []}
+    small = [guides.shrinking(toy, cluster=here, data={"train": str(toy.parent / "problems.jsonl")}), *ON_CPUS]
+    output = guides.run(selftest, *small, "parallel.pp=2")
     passed = [line[8:21].strip() for line in output.splitlines() if line.startswith("ok")]
     assert passed == ["Training", "Log-probs", "Gradients", "Weight sync", "Resume"] and "PP 2" in output
+
+    held = [*small, "cluster.directives=[--hold]"]
+    job = re.search(r"Submitted job (\d+)", guides.run(submit, *held))[1]
+    assert re.match(rf"State +queued\nDetail +Job {job} is waiting: JobHeld.*\nStep +0 of 1\n", guides.run(show))
+    assert f"Job {job} is still in the queue" in guides.run(submit, *held, status=2)
+    subprocess.run(["scancel", job], check=True)
+    assert re.match(r"State +stopped\nDetail +Its job left the queue", guides.run(show))
+
+
+def test_a_sweeps_array_is_queued_and_a_task_that_fails_before_it_trains_gives_the_cause(slurm, toy, tmp_path):
+    words = [
+        "sweep",
+        toy,
+        "train.lr=1e-3,1e-4",
+        "train.steps=1,2",
+        f"run.dir={tmp_path / 'sweep'}",
+        "--slurm",
+        *ON_CPUS,
+    ]
+    words += [f"eval.benchmarks=mgsm={write_benchmark(tmp_path / 'set')}", "eval.max_new_tokens=2"]
+    printed = forked.polygrpo(*words, "cluster.directives=[--hold]", "cluster.setup=no-such-module load || exit")
+    job = re.search(r"Submitted 4 runs as job (\d+)", printed)[1]
+    try:
+        subprocess.run(["scontrol", "release", f"{job}_1"], check=True)
+        tiny.wait_until(lambda: status(tmp_path / "sweep")["runs"][1]["state"] == "failed", seconds=60)
+        runs = status(tmp_path / "sweep")["runs"]
+        assert [(run["state"], run["steps"]) for run in runs] == [
+            ("queued", 1),
+            ("failed", 2),
+            ("queued", 1),
+            ("queued", 2),
+        ]
+        assert "no-such-module: command not found" in runs[1]["reason"]
+        assert load_config(f"{runs[3]['path']}/config.yaml").train.lr == 1e-4
+    finally:
+        subprocess.run(["scancel", job], check=True)

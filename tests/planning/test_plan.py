@@ -8,8 +8,10 @@ import pytest
 from megatron_polygrpo.base.errors import UserError
 from megatron_polygrpo.cli import main
 from megatron_polygrpo.config.cards import CARDS
-from megatron_polygrpo.config.reading import load_config, recipe_names
+from megatron_polygrpo.config.reading import load_config
+from megatron_polygrpo.config.recipes import recipe_names
 from megatron_polygrpo.config.resolve import replicas
+from megatron_polygrpo.config.settings import storable_settings
 from megatron_polygrpo.launch.sbatch import MEMORY_MARGIN, script, time_limit_seconds
 from megatron_polygrpo.launch.slurm import submit_runs
 from megatron_polygrpo.models.architecture import read_architecture
@@ -20,6 +22,7 @@ from megatron_polygrpo.models.weight_map import weight_map
 from megatron_polygrpo.planning import memory
 from megatron_polygrpo.planning.placement import roles
 from megatron_polygrpo.planning.plan import for_cluster, make_plan
+from megatron_polygrpo.training.inputs import prepare_inputs
 from tests import tiny
 
 RECIPES = [name for name in recipe_names() if name.startswith(("qwen", "llama"))]
@@ -58,7 +61,7 @@ def test_a_layout_that_cannot_fit_is_refused_and_another_proposed(capsys, tmp_pa
     assert not (tmp_path / "run").exists()
     proposed = plan_json(capsys, *crowded, "--gpus", "24")
     assert proposed["fits"] and proposed["gpus"] == 24 and plan_json(capsys, *crowded, *proposed["proposal"])["fits"]
-    assert "No layout" in tiny.polygrpo("plan", *crowded, "--gpus=2", status=2).stderr
+    assert "No layout" in refusal(capsys, "plan", *crowded, "--gpus=2")
     assert "no FP8" in plan_json(capsys, *crowded, "cluster.gpu=a100", "train.precision=fp8")["problems"][-1]
 
 
@@ -160,7 +163,7 @@ def test_fp8_pays_for_quantising_the_weights_in_each_micro_batch(capsys):
         bf16, fp8 = (plan_json(capsys, *settings, f"train.precision={name}") for name in ("bf16", "fp8"))
         return bf16["seconds"]["learn"] / fp8["seconds"]["learn"]
 
-    assert gain(2048) < 1 < gain(8192) < gain(16384)
+    assert gain(2048) < 1 < gain(4096) < gain(8192)
     assert (
         "no blockwise"
         in plan_json(capsys, "qwen2.5-0.5b", "cluster.gpu=l40s", "train.precision=fp8", "train.fp8_recipe=blockwise")[
@@ -210,9 +213,9 @@ def test_lengths_are_taken_from_a_run_or_given_as_a_range(capsys, tmp_path):
     main(["plan", "qwen3-4b"])
     assert f"{least:g} to {most:g} GPU-hours" in capsys.readouterr().out
 
-    settings = {"model.path": "Qwen/Qwen3-4B", "rollout.max_new_tokens": 16384}
+    settings = storable_settings(load_config("qwen3-4b"))
     step = {"prompt_length": 160, "response_length": 9000, "tied": 0.5, "truncated": 0.2}
-    (tmp_path / "run.json").write_text(json.dumps({"format": 2, "settings": settings}))
+    (tmp_path / "run.json").write_text(json.dumps({"format": 3, "settings": settings, "fingerprints": {}}))
     (tmp_path / "metrics.jsonl").write_text(json.dumps(step) + "\n")
     for naming in (f"--like={tmp_path}", f"run.dir={tmp_path}"):
         assert plan_json(capsys, "qwen3-4b", naming)["gpu_hours"] == given["gpu_hours"]
@@ -238,3 +241,58 @@ def test_shards_cut_the_bytes_and_requests_and_carrying_cuts_the_rounds():
     config, arch, plan = planned("qwen2.5-7b", "rollout.placement=separate")
     bucket = memory.bucket_bytes(config, arch, CARDS["h100"].memory)
     assert 2**30 < bucket <= (CARDS["h100"].memory - sum(plan.sampler)) / 2
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main([*map(str, arguments)])
+    return capsys.readouterr().err
+
+
+def test_submit_takes_the_layout_that_the_plan_proposes(capsys):
+    proposal = plan_json(capsys, "qwen2.5-7b", "--gpus=16")["proposal"]
+    main(["submit", "qwen2.5-7b", "--gpus=16", "--dry-run"])
+    script = capsys.readouterr().out
+    main(["submit", "qwen2.5-7b", *proposal, "--dry-run"])
+    assert script == capsys.readouterr().out and "#SBATCH --nodes=2" in script
+    assert (
+        "rollout.placement=separate"
+        in plan_json(capsys, "qwen2.5-3b", "rollout.max_staleness=1", "--gpus=8")["proposal"]
+    )
+
+
+def test_where_nothing_fits_all_that_the_plan_advises_does(capsys):
+    advice = refusal(capsys, "plan", "qwen2.5-7b", "--gpus=1").partition("any one of these:\n")[2].splitlines()
+    assert advice[0].split() == ["train.lora_rank=32", "--gpus", "1"] and len(advice) > 1
+    assert all(plan_json(capsys, "qwen2.5-7b", *line.split())["fits"] for line in advice)
+    assert plan_json(capsys, "qwen2.5-7b", "parallel.tp=1", "parallel.dp=8", "train.micro_batch_tokens=65536")[
+        "would_fit"
+    ] == ["--gpus 8"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("cluster.time=1:00", "leaves no time to train"),
+        ("cluster.directives=--nodes=3", "the plan decides"),
+        ("run.dir=a\\b", "backslash"),
+        ("run.dir=other", "holds hf but is not a run"),
+        ("run.dir=begun", "run.seed was 1"),
+        ("data.train=missing.jsonl", "matches no file"),
+        ("data.validation=missing.jsonl", "matches no file"),
+        ("train.questions_per_step=256", "13 usable problems"),
+        ("reward.custom=missing.py:f", "missing.py"),
+    ],
+)
+def test_the_plan_refuses_what_submit_would(toy, tmp_path, monkeypatch, capsys, setting, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("shutil.which", lambda name: name)  # each is refused before sbatch is called
+    (tmp_path / "other/hf").mkdir(parents=True)
+    if setting == "run.dir=begun":
+        (tmp_path / "begun").mkdir()
+        prepare_inputs(load_config(str(toy), [setting, "run.seed=1"]))
+        (tmp_path / "begun/metrics.jsonl").write_text(
+            '{"step": 1, "prompt_length": 9, "response_length": 9, "tied": 0}\n'
+        )
+    planned = refusal(capsys, "plan", toy, setting)
+    assert message in planned and planned.endswith(refusal(capsys, "submit", toy, setting))
