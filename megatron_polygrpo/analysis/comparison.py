@@ -5,39 +5,74 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_polygrpo.analysis.likeness import marked_unlike, prompt_differences, refuse_unlike, sampling_differences
+from megatron_polygrpo.analysis.likeness import (
+    UNLIKE,
+    marked_unlike,
+    prompt_differences,
+    refuse_unlike,
+    sampling_differences,
+)
+from megatron_polygrpo.analysis.names import Labelled, path_names, short_names
 from megatron_polygrpo.base.errors import UserError, require
-from megatron_polygrpo.base.run_folder import RunFolder
+from megatron_polygrpo.base.run_folder import RunFolder, step_of
 from megatron_polygrpo.evaluation.benchmark_tables import IN_LANGUAGE_NOTE, LEGEND
-from megatron_polygrpo.evaluation.folder import current_evaluation, newest_finished
+from megatron_polygrpo.evaluation.folder import current_evaluations, newest_finished, read_evaluation, sampling_name
 from megatron_polygrpo.evaluation.scores import Scores
 from megatron_polygrpo.evaluation.statistics import Estimate, across_seeds, difference
-from megatron_polygrpo.evaluation.tables import Cell, Table
+from megatron_polygrpo.evaluation.tables import Cell, Table, mark_best, mark_best_rows
 
 # Each model's name and evaluations: one, or one for each seed. The first is the base model.
 Models = Sequence[tuple[str, Sequence[Scores]]]
 _ROUNDING = ("train.precision", "rollout.backend")
 
 
-def comparison_tables(folders: Sequence[Path], allow_unlike: bool = False) -> list[Table]:
-    """Each is an evaluation's folder, or a run's for the evaluation of its newest model. The first is the base."""
-    base, *others = evaluations = [Scores(_evaluation_in(folder), regrade=True) for folder in folders]
-    for other in others:
-        _check_pairs(base, other)
-        other.high_resource = base.high_resource
-    unlike = [*prompt_differences(evaluations), *sampling_differences(evaluations)]
-    if not allow_unlike:
-        remedy = "Evaluate them alike: `polygrpo eval MODEL RUN/config.yaml` gives a model a run's prompt."
-        refuse_unlike("The evaluations", unlike, remedy)
-    names = [scores.record["model"] for scores in evaluations]
-    if len(set(names)) < len(names):  # one model, asked in several ways
-        names = [f"{name} ({scores.folder})" for name, scores in zip(names, evaluations, strict=True)]
-    tables = [
-        _paired_table("comparison" if n == 1 else f"comparison-{n}", f"A is {names[0]}; B is {names[n]}", base, other)
-        for n, other in enumerate(others, 1)
-    ]
-    tables += results_tables([(name, [scores]) for name, scores in zip(names, evaluations, strict=True)])
-    return marked_unlike(tables, unlike)
+class Comparison:
+    """Evaluations that were asked alike, graded by one grader. The first is the base."""
+
+    def __init__(self, given: Sequence[Labelled], allow_unlike: bool = False) -> None:
+        """Each folder is an evaluation's, or a run's for the evaluation of its newest model."""
+        folders = _sampled_alike([_evaluations_in(each.folder) for each in given])
+        choices = [_names(each.folder, folder) for each, folder in zip(given, folders, strict=True)]
+        self.names = short_names([each.label for each in given], choices)
+        self.evaluations = [Scores(folder, regrade=True) for folder in folders]
+        self.sources = [f"{scores.record['model']}, from {scores.folder}" for scores in self.evaluations]
+        base, *others = self.evaluations
+        for other in others:
+            _check_pairs(base, other)
+            other.high_resource = base.high_resource
+        self.unlike = [*prompt_differences(self.evaluations), *sampling_differences(self.evaluations)]
+        if not allow_unlike:
+            remedy = "Evaluate them alike: `polygrpo eval MODEL RUN/config.yaml` gives a model a run's prompt."
+            refuse_unlike("The evaluations", self.unlike, remedy)
+
+    def tables(self) -> list[Table]:
+        """Each model against the base, and then all of them by language."""
+        base, *others = self.evaluations
+        tables = []
+        for place, other in enumerate(others, 1):
+            name = "comparison" if place == 1 else f"comparison-{place}"
+            table = _paired_table(name, f"A is {self.names[0]}; B is {self.names[place]}", base, other)
+            tables.append(table._replace(note=f"A: {self.sources[0]}\nB: {self.sources[place]}\n{table.note}"))
+        tables += results_tables([(name, [scores]) for name, scores in zip(self.names, self.evaluations, strict=True)])
+        return marked_unlike(tables, self.unlike)
+
+    def gains(self) -> list[Table]:
+        """For each benchmark and measure: a row for each language, and a column for each model but the base."""
+        base, *others = self.evaluations
+        # A label may be the name of another column.
+        titles = [f"{name} " if name in ("language", UNLIKE) else name for name in self.names[1:]]
+        tables = []
+        for benchmark in (name for name in base.weights if all(name in other.weights for other in others)):
+            for measure in shared_measures(self.evaluations, benchmark, "all"):
+                rows: list[dict[str, Cell]] = []
+                for code in _language_columns(base, benchmark):
+                    gains = (_paired(base, other, benchmark, code, measure)[0] for other in others)
+                    rows.append({"language": code, **dict(zip(titles, gains, strict=True))})
+                    mark_best((rows[-1], title) for title in titles)
+                note = f"In points over {self.names[0]}, with 95% intervals over problems."
+                title = f"{benchmark}: gain in {measure} accuracy"
+                tables.append(Table(f"gains-{benchmark}-{measure}", title, rows, note))
+        return marked_unlike(tables, self.unlike)
 
 
 def results_tables(models: Models) -> list[Table]:
@@ -61,9 +96,13 @@ def by_seed(seeds: Sequence[Scores], benchmark: str, languages: str, measure: st
     return np.array([scores.mean(benchmark, languages, measure) for scores in seeds])
 
 
+def _language_columns(scores: Scores, benchmark: str) -> list[str]:
+    return [*sorted(scores.languages(benchmark), key=lambda code: code != "en"), "all"]
+
+
 def _results(models: Models, benchmark: str, measure: str) -> list[dict[str, Cell]]:
     base = models[0][1][0]
-    columns = [*sorted(base.languages(benchmark), key=lambda code: code != "en"), "all"]
+    columns = _language_columns(base, benchmark)
     rows: list[dict[str, Cell]] = []
     for name, seeds in models:
         row: dict[str, Cell] = {"model": name}
@@ -74,6 +113,7 @@ def _results(models: Models, benchmark: str, measure: str) -> list[dict[str, Cel
         elif seeds[0] is not base:
             row["gain"], _ = _paired(base, seeds[0], benchmark, "all", measure)
         rows.append(row)
+    mark_best_rows(rows, columns)
     return rows
 
 
@@ -95,6 +135,7 @@ def _paired_table(name: str, title: str, a: Scores, b: Scores) -> Table:
             change, p = _paired(a, b, benchmark, mean, measure)
             row: dict[str, Cell] = {"benchmark": benchmark, "language": mean, "accuracy": measure}
             rows.append(row | {"A": before, "B": after, "B - A": change, "p": p})
+            mark_best([(rows[-1], "A"), (rows[-1], "B")])
     notes = [LEGEND, IN_LANGUAGE_NOTE]
     notes.append("Each p stands alone. It speaks of these two models; `polygrpo study` tests a method over seeds.")
     if unshared := a.record["questions"].keys() ^ b.record["questions"].keys():
@@ -110,12 +151,30 @@ def _paired(a: Scores, b: Scores, benchmark: str, languages: str, measure: str) 
     return difference([(weight, new - old) for (weight, old), (_, new) in zip(before, after, strict=True)])
 
 
-def _evaluation_in(folder: Path) -> Path:
+def _evaluations_in(folder: Path) -> list[Path]:
     run = RunFolder(folder)
     if not run.is_run:
-        return folder
-    if current := current_evaluation(run):
+        return [folder]
+    if current := current_evaluations(run):
         return current
     earlier = newest_finished(folder, "eval")
-    hint = f", or name an earlier one's folder, such as {earlier}" if earlier else ""
+    hint = f", or name an earlier one's folder, such as {earlier[0]}" if earlier else ""
     raise UserError(f"The newest model of {folder} has no finished evaluation. Run `polygrpo eval {folder}`{hint}.")
+
+
+def _sampled_alike(choices: Sequence[Sequence[Path]]) -> list[Path]:
+    """One folder of each. A run may have been evaluated in several ways, and the first that all share is taken."""
+    by_way = [{sampling_name(read_evaluation(path)["settings"]): path for path in theirs} for theirs in choices]
+    shared = next((way for way in by_way[0] if all(way in theirs for theirs in by_way)), None)
+    return [theirs[shared] if shared else next(iter(theirs.values())) for theirs in by_way]
+
+
+def _names(given: Path, evaluation: Path) -> list[str]:
+    """From the shortest to the fullest."""
+    run = given.absolute().parent.parent
+    if RunFolder(run).is_run and given.name.startswith("step-"):
+        way = "".join(f" {rest}" for rest in given.name.split("-", 2)[2:])
+        return [f"{name} step {step_of(given)}{way}" for name in path_names(run)]
+    if given == evaluation and given.name.startswith("eval-"):  # `eval` named it after the model's whole path
+        return [read_evaluation(given)["model"].rstrip("/").rpartition("/")[2] or given.name, *path_names(given)]
+    return path_names(given)

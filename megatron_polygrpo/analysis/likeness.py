@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from megatron_polygrpo.analysis.study import VARIED, Study
+from megatron_polygrpo.analysis.study import Study
 from megatron_polygrpo.base.errors import UserError
 from megatron_polygrpo.base.files import read_json, read_json_lines
 from megatron_polygrpo.base.run_folder import RunFolder
@@ -11,6 +11,8 @@ from megatron_polygrpo.config.settings import Config, EvalConfig, Fixed, fixed_s
 from megatron_polygrpo.evaluation.folder import Row
 from megatron_polygrpo.evaluation.scores import Scores
 from megatron_polygrpo.evaluation.tables import Table
+
+UNLIKE = "NOT alike in"
 
 
 class Unlike(UserError):
@@ -30,14 +32,15 @@ def prompt_differences(evaluations: Sequence[Scores]) -> list[str]:
 
 
 def sampling_differences(evaluations: Sequence[Scores]) -> list[str]:
-    return _differences([_sampling(scores.record["settings"]) for scores in evaluations])
+    records = [scores.record for scores in evaluations]
+    return _differences([_sampling(each["settings"]) | {"eval.request": each.get("request", {})} for each in records])
 
 
-def training_differences(study: Study) -> list[str]:
+def training_differences(study: Study, arms: Sequence[str]) -> list[str]:
     """An arm's seeds must agree in everything, and the arms in all but what a study varies."""
-    trained = {arm: [_training(study.run(arm, seed)) for seed in study.seeds] for arm in study.arms}
+    trained = {arm: [_training(study.run(arm, seed)) for seed in study.seeds] for arm in arms}
     within = [key for seeds in trained.values() for key in _differences(seeds)]
-    between = [key for key in _differences([seeds[0] for seeds in trained.values()]) if not key.startswith(VARIED)]
+    between = [key for key in _differences([seeds[0] for seeds in trained.values()]) if not study.may_differ(key)]
     return sorted({*within, *between})
 
 
@@ -53,7 +56,7 @@ def marked_unlike(tables: Sequence[Table], differences: Collection[str]) -> list
     """In a column, since a note does not reach a CSV file or a paper."""
     if not differences:
         return list(tables)
-    mark = {"NOT alike in": ", ".join(differences)}
+    mark = {UNLIKE: ", ".join(differences)}
     return [table._replace(rows=[{**row, **mark} for row in table.rows]) for table in tables]
 
 

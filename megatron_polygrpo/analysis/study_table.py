@@ -11,22 +11,26 @@ from megatron_polygrpo.analysis.likeness import (
     training_differences,
 )
 from megatron_polygrpo.analysis.study import BASE, Study
+from megatron_polygrpo.analysis.study_scores import arm_scores
+from megatron_polygrpo.analysis.sweep_table import sweep_table
 from megatron_polygrpo.base.errors import require
 from megatron_polygrpo.base.files import read_json_lines
 from megatron_polygrpo.evaluation.benchmark_tables import IN_LANGUAGE_NOTE, overlap_note
 from megatron_polygrpo.evaluation.scores import Scores
 from megatron_polygrpo.evaluation.statistics import across_seeds, holm, seed_p_value
-from megatron_polygrpo.evaluation.tables import Cell, Table
+from megatron_polygrpo.evaluation.tables import Cell, Table, mark_best_rows
 
 
 def study_tables(study: Study, allow_unlike: bool = False) -> list[Table]:
-    """The arms' means, their leads over each other, and the results by language."""
+    """The arms' means, their leads over each other, and the results by language. A sweep has one table."""
+    if study.swept:
+        return [sweep_table(study, allow_unlike)]
     left = study.unfinished()
     require(not left, f"{len(left)} runs of the study in {study.folder} are not finished. `polygrpo study` resumes.")
     base = Scores(study.folder / BASE, regrade=True)
-    scores = {arm: [_scores(study, arm, seed, base) for seed in study.seeds] for arm in study.arms}
+    scores = arm_scores(study, study.arms, [base])
     evaluations = [base, *(each for seeds in scores.values() for each in seeds)]
-    unlike = [*training_differences(study), *sampling_differences(evaluations)]
+    unlike = [*training_differences(study, study.arms), *sampling_differences(evaluations)]
     unlike += [key for seeds in scores.values() for key in prompt_differences(seeds)]
     if not allow_unlike:
         remedy = "Move away the run that was changed or continued, and the same command trains it again."
@@ -43,6 +47,7 @@ def study_tables(study: Study, allow_unlike: bool = False) -> list[Table]:
         for arm, seeds in models:
             figures = {measure: across_seeds(by_seed(seeds, benchmark, languages, measure)) for measure in measures}
             means.append({**where, "arm": arm, **figures, **tokens.get(arm, {})})
+        mark_best_rows(means[-len(models) :], measures)
         leads += [where | lead for lead in _leads(scores, benchmark, languages, measures)]
     note = "In points, paired by seed, with 95% intervals. Only p has Holm's correction for the number of arms."
     tables = [
@@ -76,17 +81,6 @@ def _note(study: Study, base: Scores, scores: Mapping[str, Sequence[Scores]]) ->
     if others := [arm for arm, seeds in scores.items() if prompt_differences([base, *seeds])]:
         notes.append(f"Evaluated under another prompt than the base: {', '.join(others)}.")
     return "\n".join(notes)
-
-
-def _scores(study: Study, arm: str, seed: int, base: Scores) -> Scores:
-    folder = study.evaluation(arm, seed)
-    assert folder
-    scores = Scores(folder, regrade=True)
-    require(
-        scores.record["questions"] == base.record["questions"],
-        f"{folder} has other questions than {study.folder / BASE}. Move it away, and resume the study.",
-    )
-    return scores
 
 
 def _tokens(study: Study, arm: str) -> dict[str, Cell]:

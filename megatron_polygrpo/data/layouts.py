@@ -12,6 +12,7 @@ from megatron_polygrpo.grading.extraction import boxed
 # MGSM8KInstruct and MAPO wrap each question in Alpaca's prompt, and name its language there.
 _WRAPPER_LANGUAGE = re.compile(r"completes the request in ([A-Z]\w+)|Please answer in ([A-Z]\w+)")
 _NO_VALUE = re.compile(r"N/A|NaN|nan|#(?:N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
+_FENCE = re.compile(r"```\w*")  # around a table that was copied from a chat
 _PLACEHOLDER = re.compile(r"(?:proof|not ?found|null|n/a|tbd|todo|略|(?:证明)?见解析)\.?", re.IGNORECASE)
 _UNIT_IN_BRACKETS = regex.compile(r"(?<=^[-\d.,/:]*\d) \(\p{L}[\p{L}\p{M} .'/-]+\)$")  # ASDiv's "12 (eggs)"
 _FORMAT_INSTRUCTION = re.compile(
@@ -48,6 +49,8 @@ def read_question(value: Any) -> tuple[str, str | None]:
     elif _is_chat(value):
         value = _said_by(value, ("user", "human"))
     text = text_of(value, "question")
+    if _NO_VALUE.fullmatch(text) or _FENCE.fullmatch(text):
+        return "", None
     if not text.startswith("Below is an instruction") or "### Instruction:" not in text:
         return text, None
     wrapper, _, rest = text.partition("### Instruction:")
@@ -57,7 +60,8 @@ def read_question(value: Any) -> tuple[str, str | None]:
 
 def read_worked(value: Any) -> str:
     """A worked response as written, or the assistant's turn."""
-    return text_of(_said_by(value, ("assistant", "gpt")) if _is_chat(value) else value, "response")
+    text = text_of(_said_by(value, ("assistant", "gpt", "model")) if _is_chat(value) else value, "response")
+    return "" if _NO_VALUE.fullmatch(text) else text
 
 
 def _is_chat(value: Any) -> bool:
@@ -65,7 +69,15 @@ def _is_chat(value: Any) -> bool:
 
 
 def _said_by(chat: list[dict[str, Any]], speakers: tuple[str, ...]) -> list[Any]:
-    return [turn.get("content", turn.get("value")) for turn in chat if turn.get("role", turn.get("from")) in speakers]
+    turns = [turn for turn in chat if str(turn.get("role", turn.get("from"))).strip().casefold() in speakers]
+    return [_joined(turn.get("content", turn.get("value"))) for turn in turns]
+
+
+def _joined(content: Any) -> Any:
+    """OpenAI's layout allows a list of parts. One that is no text, such as an image, leaves the turn unusable."""
+    if _is_chat(content) and all(isinstance(part.get("text"), str) for part in content):
+        return "\n".join(part["text"] for part in content)
+    return content
 
 
 def has_format_instruction(text: str) -> bool:

@@ -234,7 +234,8 @@ def _problem(row: dict[str, Any], place: str, reading: Reading, source_language:
     except UnusableRow as reason:
         if not reading.keeps_unlabelled:
             raise
-        reading.remark(f"{reason}, kept as unlabelled", place)
+        if not worked:  # supervised training has no use for an answer
+            reading.remark(f"{reason}, kept as unlabelled", place)
         answer = ""
     if "choices" in columns:
         options, answer = _options(cell(row, columns["choices"]), answer, reading)

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 from megatron_polygrpo.algorithm.prompts import conversation, draw_wordings, first_words
 from megatron_polygrpo.base.errors import UserError, require
 from megatron_polygrpo.base.files import read_json
-from megatron_polygrpo.base.records import Problem, Prompt
+from megatron_polygrpo.base.records import Completion, Problem, Prompt
 from megatron_polygrpo.base.stop_strings import StopStrings, cut_at_stop
 from megatron_polygrpo.base.styles import STYLES, opens_thinking
 from megatron_polygrpo.base.token_masks import Constraint, TokenMasks
@@ -84,6 +84,10 @@ class Prompter:
         # Some tokenizers count the thinking tags among their control tokens.
         text = self.tokenizer.decode([i for i in ids if self.specials.get(i) in (None, "<think>", "</think>")])
         return cut_at_stop(text, self.stop_strings.strings)
+
+    def read(self, completion: Completion) -> tuple[str, int | None]:
+        """Its text, and its length in tokens."""
+        return self.decode(completion.tokens), len(completion.tokens)
 
     def usable(self, problems: Sequence[Problem], languages: Sequence[str | None], limit: int) -> list[int]:
         """The problems whose prompts are at most `limit` tokens in every language. The others are reported."""

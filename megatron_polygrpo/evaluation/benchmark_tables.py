@@ -1,7 +1,7 @@
 """The tables of `polygrpo eval`."""
 
 from megatron_polygrpo.evaluation.scores import IN_LANGUAGE, Scores
-from megatron_polygrpo.evaluation.statistics import Estimate, accuracy
+from megatron_polygrpo.evaluation.statistics import Estimate, accuracy, weighted_mean
 from megatron_polygrpo.evaluation.tables import Cell, Table
 
 LEGEND = (
@@ -18,6 +18,8 @@ def benchmark_tables(scores: Scores) -> list[Table]:
         notes.append(f"In English only, also where it counts towards all: {', '.join(english)}.")
     if failed := scores.responses["grading_failed"].sum():
         notes.append(f"{failed} answers took too long to compare, and count as wrong.")
+    if blank := scores.responses["blank"].sum():
+        notes.append(f"{blank} responses hold no text, and count as wrong.")
     return [
         Table("languages", "Accuracy by language", by_language),
         Table("means", "Means over languages", means, "\n".join(notes)),
@@ -45,4 +47,5 @@ def _row(scores: Scores, benchmark: str, languages: str) -> dict[str, Cell]:
     row["as question"] = scores.obeyed(benchmark, languages)
     in_language = scores.strata(benchmark, languages, IN_LANGUAGE)
     row[IN_LANGUAGE] = accuracy(in_language) if in_language else "unmeasured"
-    return row | {"tokens": round(scores.mean(benchmark, languages, "tokens"))}
+    lengths = scores.strata(benchmark, languages, "tokens")
+    return row | {"tokens": round(weighted_mean(lengths)) if lengths else "unmeasured"}

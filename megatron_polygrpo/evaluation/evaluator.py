@@ -20,7 +20,6 @@ from megatron_polygrpo.config.migration import upgraded_record
 from megatron_polygrpo.config.resolve import concurrency, replicas
 from megatron_polygrpo.config.settings import Config, EvalConfig, Fixed, fixed_settings
 from megatron_polygrpo.data.problems import fingerprint
-from megatron_polygrpo.data.prompter import Prompter
 from megatron_polygrpo.distributed.signals import check_stop
 from megatron_polygrpo.distributed.waiting import wait_for_any
 from megatron_polygrpo.evaluation.benchmarks import Item
@@ -29,6 +28,9 @@ from megatron_polygrpo.evaluation.strictness import is_leniently_right, is_stric
 from megatron_polygrpo.grading.rewards import RewardFunction
 
 if TYPE_CHECKING:
+    from megatron_polygrpo.data.chat import ChatPrompter
+    from megatron_polygrpo.data.prompter import Prompter
+    from megatron_polygrpo.rollout.endpoint import Endpoint
     from megatron_polygrpo.rollout.sampler import Sampler
 
 GRADERS = 8
@@ -65,7 +67,7 @@ class Evaluator:
         config: Config,
         items: Sequence[Item],
         conditions: Sequence[Condition],
-        prompter: Prompter,
+        prompter: Prompter | ChatPrompter,
     ) -> None:
         samples = config.eval.samples
         require(samples == 1 or config.eval.temperature > 0, f"eval.samples={samples} needs eval.temperature above 0.")
@@ -116,7 +118,7 @@ class Evaluator:
         requests = (Request(condition, item) for condition in self.conditions for item in self.items)
         return [request for request in requests if request.key not in done]
 
-    def answer(self, folder: Path, requests: Sequence[Request], sampler: Sampler) -> None:
+    def answer(self, folder: Path, requests: Sequence[Request], sampler: Sampler | Endpoint) -> None:
         bar = tqdm(total=len(requests), unit="question", desc="evaluating", leave=False, disable=None)
         with bar, ThreadPoolExecutor(GRADERS) as graders, (folder / RESPONSES).open("a", encoding="utf-8") as file:
             for arrived in self._sample(requests, sampler):
@@ -148,7 +150,7 @@ class Evaluator:
         return done
 
     def _sample(
-        self, requests: Sequence[Request], sampler: Sampler
+        self, requests: Sequence[Request], sampler: Sampler | Endpoint
     ) -> Iterator[list[tuple[Request, list[Prompt], list[Completion]]]]:
         """Keeps one or two loads in the samplers' hands, so that they never idle and memory stays bounded."""
         limits = self.config.eval
@@ -187,7 +189,8 @@ class Evaluator:
         problem = request.item.problem
         lines = []
         for sample, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
-            response = self.reward_function.graded(problem, prompt, completion, self.prompter.decode(completion.tokens))
+            text, length = self.prompter.read(completion)
+            response = self.reward_function.graded(problem, prompt, completion, text)
             row = {
                 "condition": request.condition.name,
                 "benchmark": item.benchmark,
@@ -207,7 +210,7 @@ class Evaluator:
                 "too_short": response.grade.too_short,
                 "grading_failed": response.grade.failed,
                 "truncated": completion.truncated,
-                "tokens": len(completion.tokens),
+                "tokens": length,
                 "response_ids": completion.tokens.tolist(),
             }
             lines.append(json.dumps(row, ensure_ascii=False) + "\n")

@@ -31,7 +31,7 @@ class Vote(NamedTuple):
 
 
 def measure_tables(scores: Scores) -> list[Table]:
-    """There is no vote where a problem has only one response."""
+    """There is no vote where a problem has only one response, and no limit where an endpoint counted no tokens."""
     voting = Table(
         "voting",
         "Majority voting",
@@ -44,7 +44,7 @@ def measure_tables(scores: Scores) -> list[Table]:
         list(_limit_rows(scores)),
         "The % that are right, leniently, and no longer than the limit. The gap is the best language less the worst.",
     )
-    return [voting, limits] if voting.rows else [limits]
+    return [table for table in (voting, limits) if table.rows]
 
 
 def majority_credit(votes: Sequence[Vote]) -> float:
@@ -96,6 +96,8 @@ def _vote(row: Row, style: str) -> Vote:
 
 def _limit_rows(scores: Scores) -> Iterator[dict[str, Cell]]:
     responses = scores.responses
+    if responses["tokens"].isna().any():
+        return
     longest = scores.record["settings"].get("eval.max_new_tokens") or int(responses["tokens"].max())
     limits = sorted({longest >> halvings for halvings in range(LIMITS)} - {0})
     for benchmark in scores.record["questions"]:

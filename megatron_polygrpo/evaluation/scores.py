@@ -36,10 +36,11 @@ class Scores:
         columns = [*_KEYS, *measures]
         saved = read_json_lines(folder / RESPONSES)
         graded = regraded(saved, self.prompt) if regrade else saved
-        rows = [[*(row[column] for column in columns), _obeyed(row)] for row in graded]
+        rows = [[*(row[column] for column in columns), _obeyed(row), not row["response"].strip()] for row in graded]
         expected = self.record["responses"]
         require(len(rows) == expected, f"{folder / RESPONSES} has {len(rows)} responses, and should have {expected}.")
-        self.responses = pd.DataFrame(rows, columns=[*columns, "obeyed"]).fillna({"language": "free"})
+        self.responses = pd.DataFrame(rows, columns=[*columns, "obeyed", "blank"]).fillna({"language": "free"})
+        self.responses["tokens"] = self.responses["tokens"].astype(float)  # an endpoint may count none
         self.responses[IN_LANGUAGE] = self.responses["lenient"] * self.responses["obeyed"]
         self.high_resource = self.record.get("high_resource", EvalConfig().high_resource)
         questions = self.responses.groupby(["benchmark", "problem", "question_language"])

@@ -4,20 +4,22 @@ import csv
 import io
 import math
 import re
+import sys
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from megatron_polygrpo.base.files import write_text
+from megatron_polygrpo.evaluation.latex import Column, to_latex
 from megatron_polygrpo.evaluation.statistics import Estimate
 
 Cell = str | int | float | Estimate | None
-_LATEX = str.maketrans(
-    {sign: rf"\{sign}" for sign in "&%$#_{}"}
-    | {sign: f"{{{sign}}}" for sign in "[*`"}  # these would join the \\ or the ! before them
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-)
+Row = dict[str, Cell]
+
+
+class Best(Estimate):
+    """The highest of its rivals. It is shown in bold."""
 
 
 class Table(NamedTuple):
@@ -38,23 +40,56 @@ class Table(NamedTuple):
         columns = self.columns
         return [columns, *([_show(row.get(column)) for column in columns] for row in self.rows)]
 
+    @property
+    def bold(self) -> list[list[bool]]:
+        """For each cell of `shown`."""
+        columns = self.columns
+        return [[False] * len(columns), *([isinstance(row.get(name), Best) for name in columns] for row in self.rows)]
+
+
+def mark_best(rivals: Iterable[tuple[Row, str]]) -> None:
+    """Each rival is a cell's row and column. Scores that are shown alike share the lead, unless all are."""
+    scores = [(row, column, cell) for row, column in rivals if isinstance(cell := row.get(column), Estimate)]
+    shown = {round(100 * cell.value, 1) for _, _, cell in scores}
+    for row, column, cell in scores if len(shown) > 1 else ():
+        if round(100 * cell.value, 1) == max(shown):
+            row[column] = Best(*cell)
+
+
+def mark_best_rows(rows: Sequence[Row], columns: Iterable[str]) -> None:
+    for column in columns:
+        mark_best((row, column) for row in rows)
+
 
 def print_tables(tables: Iterable[Table]) -> None:
+    has_bold = sys.stdout.isatty()
     for table in tables:
         lines = table.shown
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        body = ("  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines)
-        print(table.title, *body, *filter(None, [table.note]), "", sep="\n")
+        widths = [max(map(_terminal_width, column)) for column in zip(*lines, strict=True)]
+        print(table.title)
+        for line, bold in zip(lines, table.bold, strict=True):
+            cells = [
+                (f"\033[1m{cell}\033[0m" if is_bold and has_bold else cell) + " " * (width - _terminal_width(cell))
+                for cell, is_bold, width in zip(line, bold, widths, strict=True)
+            ]
+            print("  ".join(cells).rstrip())
+        print(*filter(None, [table.note]), "", sep="\n")
 
 
-def save_tables(tables: Iterable[Table], folder: Path) -> None:
+def save_tables(tables: Iterable[Table], folder: Path, for_papers: bool = True) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for table in tables:
-        header, *rows = ([_markdown(cell) for cell in line] for line in table.shown)
-        lines = "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *rows))
-        write_text(folder / f"{table.name}.md", f"### {_markdown(table.title)}\n\n{lines}\n{_markdown(table.note)}\n")
+        write_text(folder / f"{table.name}.md", _markdown_table(table))
         write_text(folder / f"{table.name}.csv", _csv(table))
-        write_text(folder / f"{table.name}.tex", _latex(table))
+        if for_papers:
+            write_text(folder / f"{table.name}.tex", _latex(table))
+
+
+def _terminal_width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    spacing = [each for each in text if unicodedata.category(each) not in ("Mn", "Me", "Cf")]
+    return sum(2 if unicodedata.east_asian_width(each) in "WF" else 1 for each in spacing)
 
 
 def _show(cell: Cell) -> str:
@@ -70,20 +105,23 @@ def _markdown(text: str) -> str:
     return "<br>".join(re.sub(r"[\\`*_<>|&#$~!]|(?<=\])[(:\[]", r"\\\g<0>", text).splitlines())
 
 
-def _latex(table: Table) -> str:
-    """A booktabs tabular to \\input, with the title and the note as comments."""
-    is_text = [all(isinstance(row.get(name), str | None) for row in table.rows) for name in table.columns]
-    header, *rows = (" & ".join(map(_latex_cell, line)) + r" \\" for line in table.shown)
-    comments = [f"% {line}" for line in f"{table.title}\n{table.note}".splitlines()]
-    opening = rf"\begin{{tabular}}{{{''.join('l' if text else 'r' for text in is_text)}}}"
-    return "\n".join(
-        [*comments, opening, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""]
+def _markdown_table(table: Table) -> str:
+    header, *rows = (
+        [f"**{_markdown(cell)}**" if is_bold else _markdown(cell) for cell, is_bold in zip(*line, strict=True)]
+        for line in zip(table.shown, table.bold, strict=True)
     )
+    lines = "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *rows))
+    return f"### {_markdown(table.title)}\n\n{lines}\n{_markdown(table.note)}\n"
 
 
-def _latex_cell(text: str) -> str:
-    escaped = " ".join(text.split()).translate(_LATEX)
-    return re.sub(r"-(?=-)", "-{}", re.sub(r"(?<![\w-])-(?=\d)", "$-$", escaped))  # a minus, and no dash for --
+def _latex(table: Table) -> str:
+    """The title and the note are comments. The columns before the first score say which row it is."""
+    kinds = [{type(row.get(name)) for row in table.rows} - {type(None)} for name in table.columns]
+    keys = next((place for place, kind in enumerate(kinds) if kind != {str} and (place > 1 or kind != {int})), 1)
+    shown = zip(*table.shown, strict=True)
+    bold = zip(*table.bold, strict=True)
+    columns = [Column(*column) for column in zip(shown, bold, (kind <= {str} for kind in kinds), strict=True)]
+    return to_latex(columns, keys, f"{table.title}\n{table.note}")
 
 
 def _csv(table: Table) -> str:

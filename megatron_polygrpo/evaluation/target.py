@@ -1,19 +1,23 @@
 """What MODEL stands for, and the settings under which it is evaluated on this machine."""
 
 import logging
-import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_polygrpo.base.errors import UserError, require
+from megatron_polygrpo.base.errors import RunError, UserError, require
 from megatron_polygrpo.base.run_folder import RunFolder, step_name
-from megatron_polygrpo.config.checks import check_config
 from megatron_polygrpo.config.reading import apply_overrides
 from megatron_polygrpo.config.resolve import check_sglang, count_gpus, resolve_auto, starts_servers
-from megatron_polygrpo.config.settings import Config, ModelConfig, ParallelConfig, RewardConfig
-from megatron_polygrpo.evaluation.folder import FINGERPRINT, Row, recorded_fingerprint
+from megatron_polygrpo.config.settings import Config, EvalConfig, ModelConfig
+from megatron_polygrpo.evaluation.asking import settings_for_evaluating
+from megatron_polygrpo.evaluation.folder import (
+    FINGERPRINT,
+    Row,
+    folder_for_sampling,
+    folder_in_runs,
+    recorded_fingerprint,
+)
 from megatron_polygrpo.models.exports import is_intact
 from megatron_polygrpo.models.locate import Model, locate_model, provenance
 from megatron_polygrpo.models.sources import fingerprint, weights_checksum
@@ -50,12 +54,13 @@ def find_run(name: str) -> Path | None:
     return next((run for run in runs if path.is_dir() and RunFolder(run).is_run), None)
 
 
-def default_folder(name: str, target: EvalTarget, kind: str) -> Path:
+def default_folder(name: str, target: EvalTarget, kind: str, limits: EvalConfig) -> Path:
     """In a run, by step. Results that other weights left under that step are set aside."""
     run = find_run(name)
     if not run or not target.step:
-        return Path("runs") / "-".join([kind, *re.findall(r"[\w.]+", name)[-8:]])
-    folder = run / kind / step_name(target.step)
+        return folder_in_runs(kind, name, limits)
+    own = apply_overrides(Config(), [str(RunFolder(run).config)]).eval
+    folder = folder_for_sampling(run / kind / step_name(target.step), limits, own)
     if recorded_fingerprint(folder) not in (None, target.identity_in(folder)[FINGERPRINT]):
         log.warning("%s was of other weights, and is set aside in %s.", folder, RunFolder(run).set_aside([folder]))
     return folder
@@ -75,20 +80,8 @@ def run_settings(run: Path | None) -> Config:
 
 
 def find_target(name: str, config: Config, overrides: Sequence[str]) -> tuple[EvalTarget, Config]:
-    config = apply_overrides(config, overrides)
-    rollout = config.rollout
     is_server = name.startswith(("http://", "https://"))
-    # Nothing is learned here, so nothing shares a GPU, moves weights or earns a reward.
-    rollout.placement = "separate"
-    rollout.transport = "group"
-    config.parallel = ParallelConfig()
-    config.method = replace(config.method, objective="grpo", free=max(2, config.method.free), script_constrained=False)
-    config.reward = RewardConfig(min_thinking=config.reward.min_thinking, detector=config.reward.detector)
-    require(not rollout.urls, "Give the server's URL as MODEL, and not in rollout.urls.")
-    if is_server:
-        rollout.backend = "sglang"
-        rollout.urls = [name]
-    check_config(apply_overrides(config, ["model.path=unused", "data.train=unused"]))
+    config = settings_for_evaluating(config, overrides, name if is_server else None)
     return (_served(name, config) if is_server else _local(name, config)), config
 
 
@@ -115,7 +108,11 @@ def _local(name: str, config: Config) -> EvalTarget:
 
 def _served(url: str, config: Config) -> EvalTarget:
     """Prompts travel as token ids, so the server's tokenizer must be here too."""
-    server = describe_server(url)
+    try:
+        server = describe_server(url)
+    except RunError as error:
+        hint = "For an OpenAI-compatible endpoint, end the URL in /v1 or set eval.served_model."
+        raise RunError(f"{error}\n{hint}") from None
     config.train.precision = "fp32" if server["dtype"] == "float32" else "bf16"
     resolve_auto(config, "cpu")
     served = server["model_path"]

@@ -3,10 +3,11 @@
 import numpy as np
 import pandas as pd
 
+from megatron_polygrpo.base.languages import FEWEST_JUDGED
 from megatron_polygrpo.evaluation.benchmark_tables import LEGEND, overlap_note
 from megatron_polygrpo.evaluation.scores import MEASURES, Scores, measured
 from megatron_polygrpo.evaluation.statistics import Estimate, accuracy, difference, pass_at
-from megatron_polygrpo.evaluation.tables import Cell, Table
+from megatron_polygrpo.evaluation.tables import Cell, Table, mark_best
 from megatron_polygrpo.grading.language_id import disobedience
 
 MATRICES = {
@@ -22,6 +23,8 @@ def thinking_tables(scores: Scores) -> list[Table]:
     responses = scores.responses
     matrix = responses[responses["condition"] == "matrix"]
     best = [{"accuracy": measure} | row for measure in MEASURES for row in _best_rows(matrix, measure)]
+    for row in best:
+        mark_best((row, column) for column in ("best", "English", "free"))
     tables = [_matrix(matrix, measure) for measure in MATRICES]
     note = (
         f"{LEGEND}\nThe best language is chosen on the even problems, and the figures beside it are from the odd ones."
@@ -37,12 +40,18 @@ def thinking_tables(scores: Scores) -> list[Table]:
 
 def _matrix(responses: pd.DataFrame, measure: str) -> Table:
     grid = responses.pivot_table(measure, "question_language", "language", dropna=False)
+    if measure == "obeyed":  # only responses with words can be judged, and they may be a handful
+        cells = responses.groupby(["question_language", "language"])[measure]
+        grid = grid.where((cells.count() >= np.minimum(cells.size(), FEWEST_JUDGED)).unstack())
     grid = grid[[*grid.columns.drop("free"), "free"]]
     grid.loc["all"] = grid.mean()
     rows = [{"question": code, **row.map(measured)} for code, row in grid.iterrows()]
+    for row in rows if measure in MEASURES else ():
+        mark_best((row, language) for language in grid)
     note = "Under free: written in the question's language." if measure == "obeyed" else ""
-    if measure == "obeyed" and (obeyed := responses[responses["language"] != "free"][measure].mean()) < 0.5:
-        note += f"\nWarning: {disobedience(obeyed)}"
+    judged = responses[responses["language"] != "free"]["obeyed"].dropna()
+    if measure == "obeyed" and len(judged) >= FEWEST_JUDGED and judged.mean() < 0.5:
+        note += f"\nWarning: {disobedience(judged.mean())}"
     return Table(f"matrix-{measure}", f"{MATRICES[measure]} (%), by question and response language", rows, note)
 
 
@@ -85,5 +94,6 @@ def _pass_rows(responses: pd.DataFrame, measure: str) -> list[dict[str, Cell]]:
             pass_at(k, right[condition].unstack().to_numpy(), tried).mean(1) for condition in ("languages", "english")
         )
         row: dict[str, Cell] = {"k": k, "languages": accuracy([(1, languages)]), "English": accuracy([(1, english)])}
+        mark_best([(row, "languages"), (row, "English")])
         rows.append(row | {"languages - English": difference([(1, languages - english)])[0]})
     return rows

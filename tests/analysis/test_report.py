@@ -10,6 +10,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from megatron_polygrpo.analysis.history import read_metrics
+from megatron_polygrpo.analysis.looks import language_look
+from megatron_polygrpo.base.languages import BENCHMARK_LANGUAGES
 from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.cli import main
 from megatron_polygrpo.evaluation.tables import Table, save_tables
@@ -52,6 +54,8 @@ def write_run(run, steps):
         figures = dict.fromkeys(["accuracy", "format", "truncated", "too_short", "tied", "kl"], late)
         figures |= {"reward": 2 * late, "entropy": 1 - late / 2, "response_length": 300}
         figures |= {f"{name}/{code}": value for name, value in figures.items() for code in ("free", *SCRIPTS)}
+        figures |= {"lr": 1e-6 * late, "grad_norm": 9 if step == 300 else step % 2, "sampler_gap": 0.01}
+        figures |= {"seconds/step": 40, "seconds/sample": 30, "seconds/learn": 9, "seconds/publish": 1}
         figures |= {f"written_in/free/{code}": (1 - late) / 5 for code in SCRIPTS} | {"written_in/free/en": late}
         figures |= {f"written_in/{name}": 1 - late for name in ("as_asked", "as_question", "code_switched")}
         scores = dict.fromkeys(["eval/mgsm/strict/all", *VALIDATED], late) if step % 50 == 0 else {}
@@ -64,7 +68,8 @@ def write_run(run, steps):
         write_lines(run / "rollouts" / f"step-{step:06}.jsonl", rows)
     write_lines(run / "metrics.jsonl", metrics)
     write_lines(run / "validation" / "step-000000" / "scores.json", [dict.fromkeys(VALIDATED, 0.25)])
-    (run / "run.json").write_text("{}")
+    settings = {"model.path": MARKUP[1], "train.lr": 2e-6, "cluster.setup": ["export TOKEN=secret"]}
+    (run / "run.json").write_text(json.dumps({"settings": settings}))
     return run
 
 
@@ -75,7 +80,7 @@ def report(tmp_path_factory):
     write_evaluation(run / "eval" / "step-000700", graded("mgsm", 20, en=15, th=5), model=MARKUP[0])
     with (run / "metrics.jsonl").open("a") as live:
         live.write('{"step": 701, "rew')
-    main(["report", str(run), "--against", str(control)])
+    main(["report", str(run), "--against", f"_ควบคุม 中文={control}"])
     return run / "report.html"
 
 
@@ -98,6 +103,11 @@ def page(browser, report):
     page.close()
 
 
+def drawing(page, title):
+    source = page.get_by_alt_text(title).first.get_attribute("src")
+    return base64.b64decode(source.partition(",")[2]).decode()
+
+
 def test_a_700_step_report_is_small_and_draws_one_group_at_a_time(page, report):
     assert report.stat().st_size < 5e6
     assert page.locator("article").count() == len(SCRIPTS)
@@ -106,6 +116,7 @@ def test_a_700_step_report_is_small_and_draws_one_group_at_a_time(page, report):
 def test_the_plots_are_there_and_drawn(page):
     titles = page.locator("figcaption").all_inner_texts()
     wanted = ["Policy entropy", "language of free responses", "Code-switched", "mgsm, strict", "Held-out lenient"]
+    wanted += ["Learning rate", "Gradient norm", "Sampler gap", "A step's time"]
     assert all(any(part in title for title in titles) for part in wanted)
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 100)")
 
@@ -115,9 +126,33 @@ def test_plots_fill_the_page_and_each_is_a_pdf_with_its_unit(page, report):
     assert 1350 < max(box["x"] + box["width"] for box in boxes) <= 1400
     files = list((report.parent / "plots").iterdir())
     assert len(files) == len(boxes) and all(path.read_bytes().startswith(b"%PDF") for path in files)
-    source = page.get_by_alt_text("Truncated").get_attribute("src")
-    texts = re.findall(r">([^<>]+)</text>", base64.b64decode(source.partition(",")[2]).decode())
-    assert {"Step", "Truncated (%)", "100"} <= set(texts)
+    texts = re.findall(r">([^<>]+)</text>", drawing(page, "Truncated"))
+    assert {"Step (moving mean of 17)", "Truncated (%)", "100", "&lt;i&gt;run $1 $2", "_ควบคุม 中文"} <= set(texts)
+
+
+def test_it_opens_with_what_was_run_and_how_it_came_out(page, report):
+    summary = page.locator("section").first
+    assert summary.locator("dd").all_inner_texts()[:3] == [
+        *(MARKUP[1], "2e-06", "700 steps, not finished. The steps took 7.8 hours.")
+    ]
+    rows = [line.split("\t")[-3:] for line in summary.locator("tr").all_inner_texts()]
+    assert ["held-out lenient accuracy (%)", "25.0", "100.0"] in rows and [
+        "training accuracy (%)",
+        "5.1",
+        "95.1",
+    ] in rows
+    assert "secret" not in report.read_text()
+    assert "| 40 | 75.0 | 22.5 | 2.5 |" in (report.parent / "tables" / "time.md").read_text()
+
+
+def test_a_language_has_one_colour_and_series_differ_by_more(page):
+    for title in ("Held-out accuracy by language", "The language of free responses"):
+        assert all(
+            language_look(code).colour in drawing(page, title) for code in (["th", "de"] if "Held" in title else ["th"])
+        )
+    looks = [language_look(code) for code in (*BENCHMARK_LANGUAGES, "yo", "am", "other", "none")]
+    assert len({look.colour for look in looks}) == len({look[1:] for look in looks}) == len(looks)
+    assert "stroke-dasharray" in drawing(page, "Reward") and "<pattern" in drawing(page, "A step's time")
 
 
 def test_validation_begins_before_the_first_step(report):
@@ -169,7 +204,7 @@ def test_formulas_stay_text_in_a_spreadsheet_and_markup_in_markdown(report, tmp_
 
 def test_drift_and_switching_are_found_afterwards_with_a_detector(tmp_path):
     for step, texts in enumerate([[GERMAN, f"{GERMAN}\n{GERMAN}\n{ENGLISH}"], [ENGLISH, ENGLISH]], 1):
-        rows = [rollout(step, group, None, text, 1) for group, text in enumerate(texts)]
+        rows = [rollout(step, group, None, text, 1) for group, text in enumerate(texts * 5)]
         write_lines(tmp_path / "rollouts" / f"step-{step:06}.jsonl", rows)
     write_lines(tmp_path / "metrics.jsonl", [{"step": 1, "reward": 1}, {"step": 2, "reward": 1}])
     metrics = read_metrics(RunFolder(tmp_path), LanguageDetector(LID_176)).fillna(0)

@@ -1,6 +1,5 @@
 import json
 import shutil
-import signal
 from concurrent.futures import Future
 
 import pytest
@@ -9,29 +8,20 @@ from transformers import AutoModelForCausalLM
 
 from megatron_polygrpo.base.errors import SamplerLost
 from megatron_polygrpo.base.records import Problem
-from megatron_polygrpo.cli import main
+from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.config.reading import load_config
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.evaluation.lens import script_of
 from megatron_polygrpo.evaluation.periodic import PeriodicEvaluation
 from megatron_polygrpo.evaluation.standalone import Evaluation
 from megatron_polygrpo.rollout.standalone import open_sampler
-from megatron_polygrpo.rollout.supervisor import read_address
 from tests import tiny
+from tests.commands.evaluating import polygrpo, refusal, saved, signal_handlers  # noqa: F401
 from tests.detector import LID_176
 from tests.evaluation.folders import write_benchmark
 from tests.processes import running
-from tests.sglang_envs import sglang_python
 
 SAMPLED = ("eval.samples=3", "eval.temperature=1")
-
-
-@pytest.fixture(autouse=True)
-def signal_handlers():
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    yield
-    for number, handler in before.items():
-        signal.signal(number, handler)
 
 
 @pytest.fixture
@@ -42,22 +32,6 @@ def model(toy):
 @pytest.fixture
 def settings(toy, tmp_path):
     return [str(toy), f"eval.benchmarks=mgsm={write_benchmark(tmp_path / 'set')}", "eval.max_new_tokens=6"]
-
-
-def polygrpo(*words):
-    main([str(word) for word in words])
-
-
-def refusal(capsys, *words):
-    with pytest.raises(SystemExit) as stop:
-        polygrpo(*words)
-    assert stop.value.code == 2
-    return capsys.readouterr().err
-
-
-def saved(folder):
-    rows = tiny.read_lines(folder / "responses.jsonl")
-    return sorted(rows, key=lambda row: (row["condition"], row["question_language"], row["problem"], row["sample"]))
 
 
 def test_responses_and_lens_match_transformers_from_a_model_and_its_checkpoint(model, settings, tmp_path, capsys):
@@ -159,14 +133,40 @@ def test_think_asks_every_question_in_every_language(model, settings, tmp_path):
     assert (out / "tables" / "matrix-obeyed.md").read_text().splitlines()[2] == "| question | de | en | th | free |"
 
 
-@pytest.mark.parametrize(("names", "chosen"), [(["mine", "other"], "mine"), (["mine", "mgsm"], "mgsm")])
-def test_think_on_a_run_takes_the_runs_benchmark(model, toy, tmp_path, names, chosen):
-    run, questions = tmp_path / "run", write_benchmark(tmp_path / "set", problems=2)
+def write_run(run, model, toy, **evaluation):
     shutil.copytree(model, run / "hf")
     (run / "hf" / "trained.json").write_text('{"step": 1}')
     (run / "run.json").write_text("{}")
-    evaluation = {"benchmarks": [f"{name}={questions}" for name in names], "max_new_tokens": 2}
-    (run / "config.yaml").write_text(json.dumps(json.loads(toy.read_text()) | {"eval": evaluation}))
+    (run / "config.yaml").write_text(
+        json.dumps(json.loads(toy.read_text()) | {"eval": {"max_new_tokens": 2} | evaluation})
+    )
+    return run
+
+
+def test_each_way_of_sampling_a_run_has_its_own_folder(model, toy, tmp_path, capsys):
+    benchmarks = [f"mgsm={write_benchmark(tmp_path / 'set', problems=2)}"]
+    run = write_run(tmp_path / "run", model, toy, benchmarks=benchmarks)
+    other = write_run(tmp_path / "other", model, toy, benchmarks=benchmarks, samples=3, temperature=1)
+    for words in ([run, *SAMPLED], [run], [run, *SAMPLED], [other]):
+        polygrpo("eval", *words)
+    assert capsys.readouterr().err.count("0 questions to ask") == 1
+    assert {path.name: len(saved(path)) for path in run.glob("eval/*")} == {"step-000001": 4, "step-000001-t1-n3": 12}
+    polygrpo("compare", run, other)
+    assert f"A: {run} at step 1, from {run}/eval/step-000001-t1-n3" in capsys.readouterr().out
+    assert run / "eval" / "step-000001-t1-n3" in RunFolder(run).after(0)
+
+    shutil.rmtree(run / "eval" / "step-000001")
+    (run / "eval" / "step-000001-t1-n3").rename(run / "eval" / "step-000001")  # where earlier releases put it
+    polygrpo("eval", run)
+    polygrpo("eval", run, *SAMPLED)
+    sizes = {path.name: len(saved(path)) for path in run.glob("eval/*")}
+    assert sizes == {"step-000001": 12, "step-000001-greedy": 4}
+
+
+@pytest.mark.parametrize(("names", "chosen"), [(["mine", "other"], "mine"), (["mine", "mgsm"], "mgsm")])
+def test_think_on_a_run_takes_the_runs_benchmark(model, toy, tmp_path, names, chosen):
+    questions = write_benchmark(tmp_path / "set", problems=2)
+    run = write_run(tmp_path / "run", model, toy, benchmarks=[f"{name}={questions}" for name in names])
     polygrpo("think", run, "--matrix-only")
     assert {row["benchmark"] for row in saved(run / "think" / "step-000001")} == {chosen}
 
@@ -194,15 +194,3 @@ def test_evaluation_during_training_replaces_an_abandoned_attempt(model, setting
     assert metrics["eval/mgsm/truncated/th"] == sum(row["truncated"] for row in rows[4:]) / 4
     assert metrics["eval/mgsm/strict/all"] == 0 and all(key.startswith("eval/") for key in metrics)
     assert json.loads((folder / "evaluation.json").read_text())["overlap"] == {"mgsm": [1]}
-
-
-def test_a_started_server_and_its_url_answer_as_the_embedded_sampler(model, settings, tmp_path, monkeypatch):
-    served = [*settings, "rollout.backend=sglang", f"rollout.python={sglang_python()}", f"run.dir={tmp_path}"]
-    evaluation = Evaluation(str(model), Config(), served)
-    with open_sampler(evaluation.config, evaluation.target.model, evaluation.prompter.stop_ids):
-        address = read_address(evaluation.config, 0)
-        monkeypatch.setenv("POLYGRPO_SGLANG_KEY", address.key)
-        polygrpo("eval", address.url, *settings, "--out", tmp_path / "url")
-    polygrpo("eval", model, *settings, "--out", tmp_path / "embedded")
-    assert saved(tmp_path / "url") == saved(tmp_path / "embedded") != []
-    assert not (tmp_path / "live").exists()

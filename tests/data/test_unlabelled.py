@@ -44,3 +44,27 @@ def test_validation_scores_labelled_rows_and_keeps_their_unlabelled_translations
         trained, held_out = split_problems(load_problems(config), config)
         assert len(held_out) == 4 and all(problem.answer for problem in held_out) and len(trained) == 32
         assert not {problem.id for problem in trained} & {problem.id for problem in held_out}
+
+
+def test_what_stands_around_a_table_or_for_no_value_is_no_question(tmp_path):
+    (tmp_path / "pasted.csv").write_text("```csv\nquestion\nWhat is 1 + 1?\n#N/A\n```\n")
+    problems = load_problems(DataConfig(train=[str(tmp_path / "pasted.csv")], unlabelled=True))
+    assert [problem.question for problem in problems] == ["What is 1 + 1?"]
+
+
+def test_worked_responses_in_any_spelling_of_a_chat(tmp_path):
+    worked = "We add the one to the other.\n1 + 1 = 2"
+    parts = [{"type": "text", "text": line} for line in worked.splitlines()]
+    chats = [
+        ("User", " Assistant ", worked),
+        ("user", "model", parts),
+        ("human", "gpt", worked),
+        ("user", "gpt", "#N/A"),
+    ]
+    rows = [
+        {"messages": [{"role": asker, "content": "What is 1 + 1?"}, {"role": answerer, "content": said}]}
+        for asker, answerer, said in chats
+    ]
+    path = write_lines(tmp_path / "chats.jsonl", rows)
+    problems = load_problems(DataConfig(train=[str(path)], unlabelled=True), worked=True)
+    assert [problem.worked for problem in problems] == [worked] * 3

@@ -2,6 +2,9 @@
 
 import json
 
+from megatron_polygrpo.analysis.comparison import Comparison
+from megatron_polygrpo.analysis.names import Labelled
+
 
 def write_lines(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,6 +55,10 @@ def write_study(folder, right):
             write_lines(run / "metrics.jsonl", steps)
     (folder / "study.json").write_text(json.dumps({"arms": list(right), "seeds": list(range(len(counts)))}))
     return folder
+
+
+def comparison_tables(folders):
+    return Comparison([Labelled(folder) for folder in folders]).tables()
 
 
 def find(table, **where):

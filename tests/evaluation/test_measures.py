@@ -2,12 +2,11 @@ from itertools import permutations
 
 import pytest
 
-from megatron_polygrpo.analysis.comparison import comparison_tables
 from megatron_polygrpo.evaluation.benchmark_tables import benchmark_tables
 from megatron_polygrpo.evaluation.measures import Vote, majority_credit, measure_tables
 from megatron_polygrpo.evaluation.scores import Scores
 from megatron_polygrpo.grading.agreement import are_same
-from tests.evaluation.folders import find, graded, response, write_evaluation
+from tests.evaluation.folders import comparison_tables, find, graded, response, write_evaluation
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
+import csv
 import json
+import re
+from pathlib import Path
 
 import pytest
 from scipy import stats
 
-from megatron_polygrpo.analysis.comparison import comparison_tables
 from megatron_polygrpo.analysis.study import Study
 from megatron_polygrpo.analysis.study_table import study_tables
 from megatron_polygrpo.base.errors import UserError
@@ -13,7 +15,15 @@ from megatron_polygrpo.evaluation.scores import Scores
 from megatron_polygrpo.evaluation.statistics import Estimate
 from megatron_polygrpo.evaluation.tables import Table, save_tables
 from megatron_polygrpo.evaluation.thinking import thinking_tables
-from tests.evaluation.folders import find, graded, response, write_evaluation, write_lines, write_study
+from tests.evaluation.folders import (
+    comparison_tables,
+    find,
+    graded,
+    response,
+    write_evaluation,
+    write_lines,
+    write_study,
+)
 
 
 def test_means_weigh_languages_levels_and_benchmarks(tmp_path):
@@ -71,7 +81,17 @@ def test_several_models_are_rows_and_languages_are_columns(tmp_path, capsys):
     main(["compare", *map(str, folders), "--out", str(tmp_path / "out")])
     assert "A is base; B is worse" in capsys.readouterr().out
     names = {"comparison", "comparison-2", "results-mgsm-strict", "results-mgsm-lenient", "results-mgsm-in-language"}
-    assert {path.stem for path in (tmp_path / "out").iterdir()} == names
+    names |= {f"gains-mgsm-{measure}" for measure in ("strict", "lenient", "in-language")}
+    assert {path.stem for path in (tmp_path / "out").glob("*.*")} == names
+    assert (tmp_path / "out" / "plots" / "mgsm-gain-in-strict-accuracy.pdf").read_bytes().startswith(b"%PDF")
+    gains = csv.DictReader((tmp_path / "out" / "gains-mgsm-strict.csv").read_text("utf-8-sig").splitlines())
+    assert [(row["language"], row["better"], row["worse"]) for row in gains] == [
+        ("en", "20.0", "-2.5"),
+        ("de", "30.0", "-2.5"),
+        ("all", "25.0", "-2.5"),
+    ]
+    markdown, latex = ((tmp_path / "out" / f"results-mgsm-strict.{kind}").read_text() for kind in ("md", "tex"))
+    assert re.findall(r"\*\*(.+?)\*\*", markdown) == re.findall(r"textbf{(.+?)}", latex) == ["70.0", "55.0", "62.5"]
     lines = (tmp_path / "out" / "results-mgsm-strict.csv").read_text("utf-8-sig").splitlines()
     assert [line.split(",")[:5] for line in lines] == [
         ["model", "en", "de", "all", "gain"],
@@ -81,18 +101,58 @@ def test_several_models_are_rows_and_languages_are_columns(tmp_path, capsys):
     ]
 
 
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        (["x/base", "x/run"], ["base", "run"]),
+        (["x/base", "y/base", "x/run"], ["x/base", "y/base", "run"]),
+        (["เดิม=x/base", "lr=1e-5=x/run", "y/a=b", "C=y/a=b"], ["เดิม", "lr=1e-5", "a=b", "C"]),
+        (["base=x/run", "x/base"], ["base", "x/base"]),
+        (["x/eval-Qwen-Qwen3-4B", "x/run/eval/step-000002"], ["Qwen3-4B", "run step 2"]),
+        (["x/base", "x/base"], ["base (1)", "base (2)"]),
+        (["A=x/base", "A=x/run"], "The label A is given 2 times"),
+        (["x/base", "A=x/none"], "Neither A=x/none nor 'x/none' is a folder"),
+        (["x/base", "=x/run"], "has an empty label"),
+    ],
+)
+def test_rows_take_labels_or_else_short_names(tmp_path, monkeypatch, capsys, words, names):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("x/base", "y/base", "y/a=b", "x/eval-Qwen-Qwen3-4B", "x/run/eval/step-000002"):
+        write_evaluation(Path(folder), graded("mgsm", 4, en=2), model="Qwen/Qwen3-4B")
+    Path("x/run/checkpoints/step-000002").mkdir(parents=True)
+    Path("x/run/run.json").write_text("{}")
+    if isinstance(names, str):
+        with pytest.raises(SystemExit, match="2"):
+            main(["compare", *words])
+        assert names in capsys.readouterr().err
+    else:
+        main(["compare", *words])
+        lines = capsys.readouterr().out.partition("mgsm: strict accuracy (%)\n")[2].splitlines()
+        assert [line.split("  ")[0] for line in lines[1 : len(names) + 1]] == names
+
+
 def test_text_stays_text_in_latex(tmp_path):
     rows = [
-        {"model": "[a]_b & 5% \\input{x}\n$#~^<", "gain": Estimate(-0.025, -0.1, 0.05)},
-        {"model": "*run--2 seed-1"},
+        {"model": "[a]_b & 5%\n\\input{x}", "gain": Estimate(-0.025, -0.1, 0.05)},
+        {"model": "*run--2 seed-1 $#~^<"},
     ]
     save_tables([Table("t", "Title\n\\bad", rows)], tmp_path)
-    assert (tmp_path / "t.tex").read_text().splitlines() == [
-        *("% Title", r"% \bad", r"\begin{tabular}{lr}", r"\toprule", r"model & gain \\", r"\midrule"),
-        r"{[}a]\_b \& 5\% \textbackslash{}input\{x\} \$\#\textasciitilde{}\textasciicircum{}\textless{}"
-        r" & $-$2.5 {[}$-$10.0, 5.0] \\",
-        *(r"{*}run-{}-2 seed-1 &  \\", r"\bottomrule", r"\end{tabular}"),
+    lines = (tmp_path / "t.tex").read_text().splitlines()
+    assert lines[:2] == ["% Title", r"% \bad"] and lines[7:9] == [
+        r"{[}a]\_b \& 5\% \textbackslash{}input\{x\} & $-$2.5 {[}$-$10.0, 5.0] \\",
+        r"{*}run-{}-2 seed-1 \$\#\textasciitilde{}\textasciicircum{}\textless{} &  \\",
     ]
+
+
+def test_obedience_that_rests_on_a_few_responses_is_unmeasured(tmp_path):
+    rows = [
+        response("mgsm", n, "de", True, condition="matrix", language=asked, obeyed=False if n < judged else None)
+        for n in range(20)
+        for asked, judged in {"de": 2, "en": 3, None: 12}.items()
+    ]
+    tables = {table.name: table for table in thinking_tables(Scores(write_evaluation(tmp_path, rows, kind="think")))}
+    assert tables["matrix-obeyed"].shown[1] == ["de", "unmeasured", "unmeasured", "0.0"]
+    assert "Warning" not in tables["matrix-obeyed"].note
 
 
 def test_the_best_language_is_scored_on_problems_that_did_not_choose_it(tmp_path):
@@ -178,8 +238,8 @@ def test_unlike_evaluations_are_refused_or_marked_in_every_file(tmp_path, capsys
         main(words)
     assert f"differ in {key}" in capsys.readouterr().err and not (tmp_path / "out").exists()
     main([*words, "--allow-unlike"])
-    texts = [path.read_text().replace("\\", "") for path in (tmp_path / "out").iterdir()]
-    assert len(texts) == 12 and all("NOT alike in" in text and key in text for text in texts)
+    texts = [path.read_text().replace("\\", "") for path in (tmp_path / "out").glob("*.*")]
+    assert len(texts) == 22 and all("NOT alike in" in text and key in text for text in texts)
 
 
 def test_a_study_with_a_continued_or_changed_run_is_refused_or_marked(tmp_path):
