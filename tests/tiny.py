@@ -1,5 +1,6 @@
 """Tiny random models, a toy task that they can learn, and ways to run the command on them."""
 
+import copy
 import json
 import re
 import subprocess
@@ -8,7 +9,7 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config
 
 from megatron_polygrpo.models.random_model import write_byte_tokenizer
 
@@ -16,19 +17,46 @@ VOCAB = 267  # more rows than tokens, like Qwen's head, and not divisible by 2 o
 # Wide enough for fused attention and for FP8's blocks.
 GPU_SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
 CARRYING = ["rollout.carry_over=0.4", "rollout.max_new_tokens=100"]  # for the brief task
+# Windows are shorter than most prompts. No two of a model's scales or RoPEs are alike, and the scalings all matter.
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 16}
+GEMMA = {
+    "kind": "gemma3_text",
+    "tied": True,
+    "head_dim": 16,
+    "query_pre_attn_scalar": 9,
+    "sliding_window": 7,
+    "sliding_window_pattern": 2,
+    "pad_token_id": None,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e2},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},
+    },
+}
+WINDOWED_MISTRAL = {"kind": "mistral", "sliding_window": 7}
+# R1's distillation has attn_factor, which Transformers ignores.
+YARN_QWEN3 = {"kind": "qwen3", "head_dim": 16, "rope_parameters": YARN | {"attn_factor": 0.5}}
+YARN_QWEN3 |= {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
+RELATIVES = {"gemma": GEMMA, "windowed-mistral": WINDOWED_MISTRAL, "yarn-qwen3": YARN_QWEN3}
 REWARD = "def letters(problem, response):\n    return sum(c.isalpha() and c.isascii() for c in response.text) / 12\n"
 
 
-def make_model(folder, kind="qwen2", tied=False, dtype=torch.float32, seed=0, shard="5GB", spread=0.1, **settings):
+def make_model(
+    folder, kind="qwen2", tied=False, dtype=torch.float32, seed=0, shard="5GB", spread=0.1, vision=False, **settings
+):
     """Biases and norms are random too, and queries are grouped, so that no mix-up of them can hide."""
     shape = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 8}
     shape |= {"num_key_value_heads": 4, "vocab_size": VOCAB, "max_position_embeddings": 4096}
     shape |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "eos_token_id": 258, "bos_token_id": 256}
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, tie_word_embeddings=tied, **shape | settings))
+    config = AutoConfig.for_model(kind, tie_word_embeddings=tied, **copy.deepcopy(shape | settings))
+    if vision:
+        tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        tower |= {"image_size": 28, "patch_size": 14}
+        config = Gemma3Config(text_config=config, vision_config=tower, mm_tokens_per_image=4, eos_token_id=[258, 257])
+    model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, spread)
+            parameter.normal_(1.0 if "norm" in name and kind != "gemma3_text" else 0.0, spread)
     # Qwen2.5 ships these, and no sampler may apply them.
     model.generation_config.update(do_sample=True, repetition_penalty=1.5, top_k=5, top_p=0.5, temperature=0.3)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)

@@ -57,6 +57,7 @@ class RunFolder:
         self.checkpoint_root = self.path / "checkpoints"
         self.export = self.path / "hf"
         self.adapter = self.path / "adapter"
+        self.adapter_base = self.path / "adapter-base"  # for PEFT, where the adapters were trained on a checkpoint
         self.logs = self.path / "logs"
         self.published = self.path / "publish"
         self.wandb = self.path / "wandb"

@@ -38,7 +38,8 @@ _PROBE = "Janet has 3 eggs\nWie groß ist привет 你好"
 class Prompter:
     """A model's tokenizer, with the run's prompt."""
 
-    def __init__(self, folder: Path, config: PromptConfig, vocab: int) -> None:
+    def __init__(self, folder: Path, config: PromptConfig, vocab: int, config_folder: Path | None = None) -> None:
+        """`config_folder` has the model's config.json, where the tokenizer's folder is an adapter's."""
         self.config = config
         self.vocab = vocab
         self.masks: TokenMasks | None = None
@@ -63,7 +64,7 @@ class Prompter:
             f"prompt.thinking is set, but the model in {folder} has no chat template with enable_thinking. Unset it.",
         )
         self.specials = {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        files_with_stops = (folder / "config.json", folder / "generation_config.json")
+        files_with_stops = [(config_folder or folder) / name for name in ("config.json", "generation_config.json")]
         stops = [read_json(path).get("eos_token_id") for path in files_with_stops if path.exists()]
         stops.append(self.tokenizer.eos_token_id)
         self.stop_ids = sorted({i for ids in stops for i in (ids if isinstance(ids, list) else [ids]) if i is not None})

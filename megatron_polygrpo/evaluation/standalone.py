@@ -28,7 +28,7 @@ class Evaluation(Asking):
         self.target, config = find_target(name, defaults, overrides)
         super().__init__(config, self.target.context)
         model = self.target.model
-        self.prompter = Prompter(model.folder, config.prompt, model.arch.vocab)
+        self.prompter = Prompter(model.tokenizer_folder, config.prompt, model.arch.vocab, model.config_folder)
 
     def run(self, evaluator: Evaluator, kind: str, folder: Path | None, lens: bool = False) -> Path:
         config = self.config

@@ -12,7 +12,7 @@ from megatron_polygrpo.config.resolve import check_sglang
 from megatron_polygrpo.config.settings import Config, storable_settings
 from megatron_polygrpo.launch.queue import find_jobs
 from megatron_polygrpo.launch.sbatch import log_name, script
-from megatron_polygrpo.models.locate import find_architecture
+from megatron_polygrpo.models.locate import find_architecture, locate_model
 from megatron_polygrpo.planning.plan import Plan, for_cluster, make_plan
 from megatron_polygrpo.training.run_record import claim, write_record
 
@@ -86,6 +86,7 @@ def _refuse_queued(runs: Sequence[RunFolder], folder: Path) -> None:
 
 def _prepare(configs: Sequence[Config]) -> list[int]:
     """Fetches and checks each run's inputs, and returns its steps. New runs with the same inputs share the work."""
+    from megatron_polygrpo.models.sources import folders_read
     from megatron_polygrpo.training.inputs import prepare_inputs  # imports torch, which a dry run is spared
 
     checked: dict[str, tuple[dict, int]] = {}
@@ -104,6 +105,9 @@ def _prepare(configs: Sequence[Config]) -> list[int]:
                 checked[inputs] = {key: record[key] for key in ("revision", "fingerprints")}, steps
         record, steps = checked[inputs]
         config.model.revision = record["revision"]
+        if config.cluster.container:  # the job reads the models under an adapter too
+            model = locate_model(config.model.path, config.model.revision)
+            config.cluster.mounts += [str(base) for base in folders_read(model)[1:]]
         lengths.append(steps)
     return lengths
 

@@ -40,7 +40,7 @@ def check_ahead(configs: Sequence[Config]) -> None:
     for config in asking.values():
         model = models[repr(config.model)]
         reward_function = RewardFunction(config.reward)
-        prompter = Prompter(model.folder, config.prompt, model.arch.vocab)
+        prompter = Prompter(model.tokenizer_folder, config.prompt, model.arch.vocab, model.config_folder)
         Evaluator(config, items, free_responses(config.eval), prompter).check_fit(model.arch.max_positions)
         asked = [language_tag(name) for name in config.method.languages if name != OWN_LANGUAGE]
         if config.method.constrained:

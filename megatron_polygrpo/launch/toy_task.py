@@ -10,7 +10,8 @@ import torch
 
 from megatron_polygrpo.base.files import write_text
 from megatron_polygrpo.base.records import Problem, Response
-from megatron_polygrpo.models.architecture import LLAMA3_ROPE, Architecture
+from megatron_polygrpo.models.architecture import Architecture
+from megatron_polygrpo.models.families import FULL, SLIDING
 from megatron_polygrpo.models.random_model import write_random_model
 
 FFN_PER_RANK = 1280  # up to 1,024 columns, Megatron has another SwiGLU kernel than real models get
@@ -18,6 +19,7 @@ FFN_PER_RANK = 1280  # up to 1,024 columns, Megatron has another SwiGLU kernel t
 QUESTIONS = 12
 RESPONSE_TOKENS = 48
 MICRO_BATCH_TOKENS = 2048
+WINDOW = 32  # shorter than a response, so that it slides
 
 
 def even_tokens(problem: Problem, response: Response) -> float:
@@ -31,27 +33,26 @@ def lottery(problem: Problem, response: Response) -> float:
 
 
 def toy_shape(like: Architecture, tp: int, pp: int) -> dict[str, Any]:
-    """A config.json with the family, heads, tying and RoPE of `like`, and widths that suit FP8 at this `tp`."""
-    shape = {
-        "model_type": like.model_type,
+    """The config.json of `like`, with its heads, tying, RoPE and kinds of layer, and widths that suit FP8 at `tp`."""
+    layers = max(2, pp)
+    shape = like.config | {
         "architectures": [like.family.hf_class],
         "vocab_size": 320,
+        "pad_token_id": None,
         "hidden_size": 128 * max(2, tp),
         "intermediate_size": FFN_PER_RANK * tp,
-        "num_hidden_layers": max(2, pp),
+        "num_hidden_layers": layers,
         "head_dim": like.head_dim,
         "num_attention_heads": tp * like.heads // like.kv_heads,
         "num_key_value_heads": tp,
-        "tie_word_embeddings": like.tied,
-        "max_position_embeddings": like.max_positions,
-        "rms_norm_eps": like.norm_epsilon,
-        "rope_theta": like.rope_base,
-        "sliding_window": None,
     }
     if like.model_type == "llama":  # Transformers wants its width to be a multiple of its heads
         shape["hidden_size"] = math.lcm(128 * max(2, tp), tp * like.heads // like.kv_heads)
-    if like.llama3_rope:
-        shape["rope_scaling"] = {"rope_type": "llama3", **dict(zip(LLAMA3_ROPE, like.llama3_rope, strict=True))}
+    if like.has_windows:
+        shape["sliding_window"] = WINDOW
+    kinds = list(dict.fromkeys(SLIDING if attention.window else FULL for attention in like.attention))
+    if len(kinds) > 1 or like.config.get("layer_types"):
+        shape["layer_types"] = [kinds[layer % len(kinds)] for layer in range(layers)]
     return shape
 
 

@@ -7,9 +7,11 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from megatron_polygrpo.config.settings import TrainConfig
+from megatron_polygrpo.learner.cpu_layers import rms_norm
 from megatron_polygrpo.models.lora import round_merged
 from megatron_polygrpo.models.pieces import pieces
 from megatron_polygrpo.models.weight_map import Weight, adapters_of
@@ -18,11 +20,13 @@ from megatron_polygrpo.models.weight_map import Weight, adapters_of
 class Adapter(torch.nn.Module):
     """The pairs of all the projections that Megatron fuses into one, as one A and one B."""
 
-    def __init__(self, linear: torch.nn.Module, weight: Weight, train: TrainConfig, epsilon: float) -> None:
+    def __init__(
+        self, linear: torch.nn.Module, weight: Weight, train: TrainConfig, settings: TransformerConfig
+    ) -> None:
         super().__init__()
         self.weight_spec = weight
         self.tp = parallel_state.get_tensor_model_parallel_world_size()
-        self.epsilon = epsilon
+        self.settings = settings
         self.enabled = True
         self.rank = train.lora_rank
         self.by_rows = weight.split == 0
@@ -51,8 +55,7 @@ class Adapter(torch.nn.Module):
         if not self.enabled:
             return output
         if self.by_rows:  # the norm is fused into these projections, which do not hand over its output
-            norm = linear.layer_norm_weight
-            low = F.linear(F.rms_norm(given[0], norm.shape, norm, self.epsilon), self.A)
+            low = F.linear(rms_norm(given[0], linear.layer_norm_weight, self.settings), self.A)
             low = tensor_parallel.gather_from_sequence_parallel_region(low) if self.tp > 1 else low
         else:
             low = F.linear(given[0], self.A)
@@ -68,13 +71,15 @@ def _parameter(weight: Weight, like: Tensor, tp: int) -> torch.nn.Parameter:
     return parameter
 
 
-def add_adapters(model: torch.nn.Module, weights: dict[str, Weight], train: TrainConfig, epsilon: float) -> None:
+def add_adapters(
+    model: torch.nn.Module, weights: dict[str, Weight], train: TrainConfig, settings: TransformerConfig
+) -> None:
     """Freezes the model. `weights` are its parameters, by name."""
     model.requires_grad_(False)
     for name, weight in weights.items():
         if adapters_of(weight, train.lora_rank):
             linear = model.get_submodule(name.removesuffix(".weight"))
-            linear.lora = Adapter(linear, weight, train, epsilon)
+            linear.lora = Adapter(linear, weight, train, settings)
     if embedding := getattr(model, "embedding", None):
         # A recomputed layer passes no gradient to its adapters unless its input wants one.
         embedding.register_forward_hook(lambda _, __, output: output.detach().requires_grad_(torch.is_grad_enabled()))

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -13,11 +14,15 @@ from megatron.core.transformer.enums import AttnBackend
 
 from megatron_polygrpo.config.settings import Config, ParallelConfig, TrainConfig
 from megatron_polygrpo.learner.fp8 import keep_quantised_weights
-from megatron_polygrpo.learner.layers import stack_spec
+from megatron_polygrpo.learner.layers import add_family_layers, stack_spec
 from megatron_polygrpo.learner.lora import add_adapters
 from megatron_polygrpo.models.architecture import Architecture, stage_layers
 from megatron_polygrpo.models.pieces import WeightSource, pieces
 from megatron_polygrpo.models.weight_map import Weight, stage_weights
+
+# Megatron's fused gates are chosen by these functions, and its fused GELU is the tanh form.
+FUSED_ACTIVATIONS = {"silu": F.silu, "gelu_tanh": F.gelu}
+PLAIN_ACTIVATIONS = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 
 
 def transformer_config(
@@ -37,8 +42,9 @@ def transformer_config(
         kv_channels=arch.head_dim,
         normalization="RMSNorm",
         layernorm_epsilon=arch.norm_epsilon,
+        layernorm_zero_centered_gamma=arch.family.zero_centred_norms,
         gated_linear_unit=True,
-        activation_func=F.silu,
+        activation_func=(FUSED_ACTIVATIONS if on_gpu else PLAIN_ACTIVATIONS)[arch.family.activation],
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,
@@ -75,19 +81,16 @@ def build_model(config: Config, arch: Architecture) -> HybridModel:
     settings = transformer_config(arch, config.train, config.parallel, on_gpu)
     model = HybridModel(
         config=settings,
-        hybrid_stack_spec=stack_spec(on_gpu, settings.qk_layernorm),
+        hybrid_stack_spec=stack_spec(arch, on_gpu, settings.qk_layernorm),
         vocab_size=arch.vocab_rows(tp) * tp,
         max_sequence_length=arch.max_positions,
         hybrid_layer_pattern="|".join("*-" * len(layers) for layers in stage_layers(arch, config.parallel)),
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=arch.tied,
-        position_embedding_type="rope",
-        rotary_base=arch.rope_base,
+        position_embedding_type="none",  # each layer has its own RoPE
     )
-    if arch.llama3_rope:
-        rope = model.rotary_pos_emb
-        rope.inv_freq = rope._apply_scaling(rope.inv_freq, *arch.llama3_rope)
+    add_family_layers(model, arch, on_gpu)
     for module in model.modules():
         # Transformer Engine's layers need no apex for this. Only the output layer does, and the head replaces it.
         if hasattr(module, "fuse_wgrad_accumulation"):
@@ -102,9 +105,7 @@ def build_model(config: Config, arch: Architecture) -> HybridModel:
         lookup.weight.zero_out_wgrad = False
     if config.train.lora_rank:
         stage = parallel_state.get_pipeline_model_parallel_rank()
-        add_adapters(
-            model, stage_weights(arch, stage_layers(arch, config.parallel), stage), config.train, arch.norm_epsilon
-        )
+        add_adapters(model, stage_weights(arch, stage_layers(arch, config.parallel), stage), config.train, settings)
     return model
 
 

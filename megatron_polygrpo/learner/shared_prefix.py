@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
@@ -25,8 +26,11 @@ class SharedRows(PackedSeqParams):
 class SharedPrefixAttention(SelfAttention):
     """The indices ride on the call's own argument, so recomputation and pipelining find the right ones."""
 
+    rope: RotaryEmbedding
+
     def forward(self, *inputs: Any, packed_seq_params: SharedRows, **options: Any) -> Any:
         rows = packed_seq_params
+        options["rotary_pos_emb"] = self.rope(rows.max_seqlen_q, packed_seq=True)
         with ExitStack() as hooks:
             if rows.repeat is not None:
                 repeat = self.linear_qkv.register_forward_hook(

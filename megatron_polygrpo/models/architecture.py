@@ -1,16 +1,27 @@
 """A model's shape, from its config.json alone, and the layouts that it allows."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from megatron_polygrpo.base.errors import require
+from megatron_polygrpo.base.errors import UserError, require
 from megatron_polygrpo.base.files import read_json
 from megatron_polygrpo.config.settings import Config, ParallelConfig
-from megatron_polygrpo.models.families import FAMILIES, Family
+from megatron_polygrpo.models.families import FAMILIES, FULL, SLIDING, Family, HfConfig
+from megatron_polygrpo.models.rope import Rope, positive, read_rope
 
-LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+# What a config with a vision tower says of its text model outside `text_config`.
+SHARED_WITH_TEXT = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype", "quantization_config")
+MAX_LAYERS = 1000
+
+
+class Attention(NamedTuple):
+    """One layer's."""
+
+    rope: Rope
+    scale: float  # of the scores, but for the RoPE's magnitude
+    window: int | None = None  # how many tokens each sees, itself among them
 
 
 @dataclass(frozen=True)
@@ -27,9 +38,10 @@ class Architecture:
     vocab: int
     max_positions: int
     norm_epsilon: float
-    rope_base: float
-    llama3_rope: tuple[float, ...] | None  # the values of LLAMA3_ROPE, in Llama 3.1 and later
+    attention: tuple[Attention, ...]  # of each layer
     tied: bool  # the embedding is the output layer too
+    config: HfConfig = field(default_factory=dict, compare=False)  # the config.json of the text model alone
+    has_vision_tower: bool = field(default=False, compare=False)
 
     @property
     def family(self) -> Family:
@@ -43,6 +55,10 @@ class Architecture:
     def key_width(self) -> int:
         return self.kv_heads * self.head_dim
 
+    @property
+    def has_windows(self) -> bool:
+        return any(attention.window for attention in self.attention)
+
     def vocab_rows(self, tp: int) -> int:
         """Rows of the embedding on each rank. The last ranks' may end in padding."""
         return math.ceil(self.vocab / tp)
@@ -50,47 +66,71 @@ class Architecture:
 
 def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
-    hf = read_json(path)
-    kind = str(hf.get("model_type"))
-    require(kind in FAMILIES, f"{path}: the architecture is {kind}; only {', '.join(FAMILIES)} are supported.")
-    require(not hf.get("quantization_config"), f"{path}: the model is quantised. Use its unquantised original.")
-    # Transformers 5 moved rope_theta and rope_scaling into rope_parameters.
-    rope = {"rope_theta": hf.get("rope_theta"), **(hf.get("rope_scaling") or hf.get("rope_parameters") or {})}
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    unsupported = {
-        f"architectures={hf.get('architectures')}": hf.get("architectures") not in (None, [FAMILIES[kind].hf_class]),
-        f"RoPE scaling of type {rope_type}": rope_type not in ("default", "llama3"),
-        "partial_rotary_factor": rope.get("partial_rotary_factor", hf.get("partial_rotary_factor", 1)) != 1,
-        "use_sliding_window": hf.get("use_sliding_window") or "sliding_attention" in (hf.get("layer_types") or []),
-        f"hidden_act={hf.get('hidden_act')}": hf.get("hidden_act", "silu") != "silu",
-        **{key: hf.get(key, default) for key, default in FAMILIES[kind].refused.items()},
+    written = read_json(path)
+    try:
+        return _architecture(written)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"{path}: its windows, RoPE or text_config are not as Transformers has them: {error}") from None
+
+
+def _text_config(written: HfConfig) -> HfConfig:
+    for kind, family in FAMILIES.items():
+        if family.with_vision and written.get("model_type") == family.with_vision:
+            shared = {key: written[key] for key in SHARED_WITH_TEXT if written.get(key) is not None}
+            return (
+                (written.get("text_config") or {}) | shared | {"model_type": kind, "architectures": [family.hf_class]}
+            )
+    return written
+
+
+def _architecture(written: HfConfig) -> Architecture:
+    config = _text_config(written)
+    kind = str(config.get("model_type"))
+    require(kind in FAMILIES, f"the architecture is {kind}; only {', '.join(FAMILIES)} are supported.")
+    require(not config.get("quantization_config"), "the model is quantised. Use its unquantised original.")
+    family = FAMILIES[kind]
+    hf = family.defaults | family.required | config
+    for key, value in (family.required | {"architectures": [family.hf_class]}).items():
+        require(hf.get(key) in (value, None), f"{key}={hf.get(key)} is not supported.")
+
+    def count(name: str, default: int | None = None) -> int:
+        return positive(hf, name, default, int)
+
+    layers, hidden, heads = count("num_hidden_layers"), count("hidden_size"), count("num_attention_heads")
+    require(layers <= MAX_LAYERS, f"num_hidden_layers is {layers}, and the limit is {MAX_LAYERS}.")
+    kv_heads = count("num_key_value_heads", heads)
+    require(heads % kv_heads == 0, "num_key_value_heads must divide num_attention_heads.")
+    head_dim = count("head_dim", hidden // heads)
+    max_positions = count("max_position_embeddings")
+    scale = (positive(hf, family.score_divisor) if family.score_divisor else head_dim) ** -0.5
+    layer_types = family.layer_types(hf, layers)
+    require(
+        len(layer_types) == layers and set(layer_types) <= {FULL, SLIDING},
+        f"layer_types must say {FULL} or {SLIDING} for each of the {layers} layers.",
+    )
+    attention = {
+        name: Attention(
+            read_rope(family.rope(hf, name), hf), scale, count("sliding_window") if name == SLIDING else None
+        )
+        for name in set(layer_types)
     }
-    for name, used in unsupported.items():
-        require(not used, f"{path}: {name} is not supported.")
-
-    def number(name: str, default: int | None = None, within: dict[str, Any] = hf, kind: Any = int) -> Any:
-        value = default if within.get(name) is None else within[name]
-        require(isinstance(value, kind) and value > 0, f"{path}: {name} is missing, or is not a positive number.")
-        return value
-
-    real = int | float
-    hidden, heads = number("hidden_size"), number("num_attention_heads")
-    kv_heads = number("num_key_value_heads", heads)
-    require(heads % kv_heads == 0, f"{path}: num_key_value_heads must divide num_attention_heads.")
     return Architecture(
         model_type=kind,
-        layers=number("num_hidden_layers"),
+        layers=layers,
         hidden=hidden,
-        ffn=number("intermediate_size"),
+        ffn=count("intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
-        head_dim=number("head_dim", FAMILIES[kind].head_dim or hidden // heads),
-        vocab=number("vocab_size"),
-        max_positions=number("max_position_embeddings"),
-        norm_epsilon=number("rms_norm_eps", kind=real),
-        rope_base=number("rope_theta", within=rope, kind=real),
-        llama3_rope=tuple(number(n, within=rope, kind=real) for n in LLAMA3_ROPE) if rope_type == "llama3" else None,
-        tied=bool(hf.get("tie_word_embeddings")),
+        head_dim=head_dim,
+        vocab=count("vocab_size"),
+        max_positions=max_positions,
+        norm_epsilon=positive(hf, "rms_norm_eps"),
+        attention=tuple(attention[name] for name in layer_types),
+        tied=bool(hf["tie_word_embeddings"]),
+        config=config,
+        has_vision_tower=config is not written,
     )
 
 

@@ -20,8 +20,9 @@ from megatron_polygrpo.models.checkpoint_format import Checkpoint, tensor_checks
 from megatron_polygrpo.models.hf_folder import HfFolder, plan_shards, write_shard
 from megatron_polygrpo.models.locate import Model, read_side_files, write_side_files
 from megatron_polygrpo.models.lora import Merged
+from megatron_polygrpo.models.manifest import read_sound_manifest
 from megatron_polygrpo.models.pieces import Box, layout
-from megatron_polygrpo.models.sources import fingerprint, hf_tensor, joined_checksum, open_weights
+from megatron_polygrpo.models.sources import bases_of, fingerprint, hf_tensor, joined_checksum, open_weights
 from megatron_polygrpo.models.weight_map import weight_map
 
 log = logging.getLogger(__name__)
@@ -29,27 +30,29 @@ log = logging.getLogger(__name__)
 
 def to_megatron(model: Model, out: Path, overwrite: bool = False) -> None:
     require(not model.is_checkpoint, f"{model.folder} is a Megatron checkpoint already. Did you mean to-hf?")
-    source = HfFolder(model.folder, model.arch)
+    source = open_weights(model)
 
     def boxes() -> Iterator[tuple[Box, Tensor]]:
         for weight in weight_map(model.arch):
+            whole = {name: hf_tensor(source, weight, name) for name in weight.sources}
             for piece in layout(weight):
-                tensor = _paged_in(source.read(piece.hf))
+                tensor = _paged_in(whole[piece.hf.name][piece.hf.slices])
                 yield piece.megatron, tensor
                 bar.update(tensor.nbytes)
 
     with _output(model, source, out, overwrite) as (folder, bar):
-        write_side_files(folder, read_side_files(model.folder))
+        write_side_files(folder, read_side_files(model))
         write_index(folder, write_boxes(folder / "__0_0.distcp", boxes()), {})
 
 
 def to_hf(model: Model, out: Path, overwrite: bool = False) -> None:
-    require(model.is_checkpoint, f"{model.folder} is not a Megatron checkpoint or a run's folder.")
+    """Also merges a PEFT adapter, and takes the text model out of one with a vision tower."""
+    require(not model.is_plain, f"{model.folder} is not a Megatron checkpoint or a run's folder.")
     source = open_weights(model)
-    assert not isinstance(source, HfFolder)
+    manifest = read_sound_manifest(model.folder) if model.is_checkpoint else {}
     weights = {name: weight for weight in weight_map(model.arch) for name in weight.sources}
 
-    is_trained = "dtype" in source.manifest
+    is_trained = "dtype" in manifest
     checksums: dict[str, str] = {}
 
     def read(name: str) -> Tensor:
@@ -64,9 +67,9 @@ def to_hf(model: Model, out: Path, overwrite: bool = False) -> None:
             write_shard(path, {name: read(name) for name in names})
             bar.update(min(path.stat().st_size, bar.total - bar.n))
         source.verify()
-        write_side_files(folder, read_side_files(model.folder))
+        write_side_files(folder, read_side_files(model))
         if is_trained:
-            _stamp(folder, model, source.manifest, joined_checksum(checksums))
+            _stamp(folder, model, manifest, joined_checksum(checksums))
 
 
 def _stamp(folder: Path, checkpoint: Model, manifest: dict[str, Any], checksum: str) -> None:
@@ -89,7 +92,8 @@ def _output(
     model: Model, source: HfFolder | Checkpoint | Merged, out: Path, overwrite: bool
 ) -> Iterator[tuple[Path, tqdm]]:
     out = out.expanduser().resolve()
-    require(not model.folder.resolve().is_relative_to(out), f"{out} holds the source. Give another output folder.")
+    for each in (model, *bases_of(source)):
+        require(not each.folder.resolve().is_relative_to(out), f"{out} holds the source. Give another output folder.")
     size = sum(math.prod(weight.shape) * source.dtype(weight).itemsize for weight in weight_map(model.arch))
     with _claimed(out):
         if out.is_file() or any(out.glob("*")):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -19,23 +20,32 @@ from megatron_polygrpo.models.weight_map import Weight, weight_map
 INDEX = "model.safetensors.index.json"
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 SHARD_BYTES = 512 << 20
+VISION_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+
+
+def text_name(name: str) -> str | None:
+    """What a tensor of a model with a vision tower is called in the text model alone. None if it is the tower's."""
+    if VISION_TOWER.match(name):
+        return None
+    return name.removeprefix("language_model.").replace("model.language_model.", "model.")
 
 
 class HfFolder:
     """A model's safetensors, checked against its config."""
 
     def __init__(self, folder: Path, arch: Architecture) -> None:
-        self.files: dict[str, Path] = {}
+        self.files: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         self.dtypes: dict[str, torch.dtype] = {}
         shapes = {name: shape for weight in weight_map(arch) for name, shape in weight.sources.items()}
         allowed = {"lm_head.weight": (arch.vocab, arch.hidden), **shapes}
-        for path, name, shape, dtype in _list_tensors(folder):
-            if name.endswith("rotary_emb.inv_freq"):  # older Llamas saved it; it follows from the config
+        for path, stored, shape, dtype in _list_tensors(folder):
+            name = text_name(stored) if arch.has_vision_tower else stored
+            if not name or name.endswith("rotary_emb.inv_freq"):  # older Llamas saved it; it follows from the config
                 continue
             require(dtype in DTYPES, f"{path}: {name} is {dtype}, so the model is quantised. Use its original.")
             require(name in allowed, f"{path} holds {name}, which the model in config.json does not have.")
             require(shape == allowed[name], f"{path}: {name} has shape {shape}; config.json says {allowed[name]}.")
-            self.files[name] = path
+            self.files[name] = (path, stored)
             self.dtypes[name] = DTYPES[dtype]
         for name in shapes:
             require(name in self.files, f"The weights in {folder} lack {name}.")
@@ -53,8 +63,9 @@ class HfFolder:
 
     def read(self, box: Box) -> Tensor:
         # The file is mapped anew each time: pages stay resident for as long as a mapping lives.
-        with safe_open(self.files[box.name], "pt") as file:
-            return file.get_tensor(box.name)[box.slices]
+        path, name = self.files[box.name]
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(name)[box.slices]
 
     def fill(self, piece: Piece) -> None:
         piece.view.copy_(self.read(piece.hf))

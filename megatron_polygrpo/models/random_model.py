@@ -41,7 +41,7 @@ def write_random_model(
     def tensor(name: str) -> Tensor:
         count, shift = math.prod(shapes[name]), int(torch.randint(len(noise), (), generator=generator))
         values = noise.roll(shift).repeat(math.ceil(count / len(noise)))[:count].view(shapes[name])
-        return values + 1 if "norm" in name else values.clone()
+        return values + 1 if "norm" in name and not model.arch.family.zero_centred_norms else values.clone()
 
     for path, names in plan_shards([(name, size, dtype) for name, size in shapes.items()], folder).items():
         write_shard(path, {name: tensor(name) for name in names})

@@ -41,7 +41,7 @@ def server_shard(weight: Weight, arch: Architecture, rank: int, tp: int) -> Serv
     length = 0
     for source, shape in weight.sources.items():
         size = shape[weight.axis]
-        if weight.split is None:
+        if weight.split is None or (weight.layer is None and not arch.family.sglang_splits_embedding):
             share, start = size, 0
         elif weight.layer is None:  # the vocabulary
             padded = math.ceil(size / VOCAB_MULTIPLE) * VOCAB_MULTIPLE

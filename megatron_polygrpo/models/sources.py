@@ -12,10 +12,11 @@ from xxhash import xxh3_64_hexdigest
 from megatron_polygrpo.base.errors import UserError, require
 from megatron_polygrpo.base.hub import is_on_hub
 from megatron_polygrpo.base.run_folder import RunFolder
+from megatron_polygrpo.models.architecture import Architecture
 from megatron_polygrpo.models.checkpoint_format import Checkpoint, tensor_checksum
 from megatron_polygrpo.models.hf_folder import HfFolder
 from megatron_polygrpo.models.locate import Model, locate_model
-from megatron_polygrpo.models.lora import Merged
+from megatron_polygrpo.models.lora import CheckpointAdapters, Merged, PeftAdapters
 from megatron_polygrpo.models.pieces import Box, layout, pieces, read_tensor
 from megatron_polygrpo.models.weight_map import Weight, weight_map
 
@@ -25,6 +26,9 @@ READERS = 4  # one stream does not fill a shared file system's bandwidth
 
 def open_weights(model: Model, sampling: bool = False) -> HfFolder | Checkpoint | Merged:
     """Checks names, shapes and file sizes, and a LoRA base's content. `sampling` is as for a `Checkpoint`."""
+    if model.base:
+        under = open_weights(model.base, sampling)
+        return Merged(PeftAdapters(model.folder, model.arch, under), under, model.base)
     if not model.is_checkpoint:
         return HfFolder(model.folder, model.arch)
     checkpoint = Checkpoint(model.folder, model.arch, sampling)
@@ -38,7 +42,17 @@ def open_weights(model: Model, sampling: bool = False) -> HfFolder | Checkpoint 
             f"{model.folder} holds only adapters, and the weights in {base.folder} have changed since they were "
             "trained on them. Put the original back.",
         )
-    return Merged(checkpoint, open_weights(base, sampling), model.arch, model.stochastic)
+    return Merged(CheckpointAdapters(checkpoint), open_weights(base, sampling), base, model.stochastic)
+
+
+def bases_of(source: HfFolder | Checkpoint | Merged) -> list[Model]:
+    """The models under its adapters, the nearest first."""
+    return [source.base_model, *bases_of(source.base)] if isinstance(source, Merged) else []
+
+
+def folders_read(model: Model) -> list[Path]:
+    """Its own, and those of the models under its adapters."""
+    return [each.folder for each in (model, *bases_of(open_weights(model, sampling=True)))]
 
 
 def _base_of(model: Model, lora: dict[str, Any]) -> Model:
@@ -66,7 +80,7 @@ def fingerprint(model: Model, as_stored: bool = False) -> str:
     A checkpoint's is that of its export, unless `as_stored` asks for that of its fp32 master weights.
     """
     source = open_weights(model, sampling=True)
-    digest = hashlib.sha256(repr([float(number) for number in _numbers(model)]).encode())
+    digest = hashlib.sha256(repr([float(number) for number in _numbers(model.arch)]).encode())
     for weight in weight_map(model.arch):
         *rows, width = weight.shape
         for row in sorted({n * (rows[0] - 1) // (SAMPLED_ROWS - 1) for n in range(SAMPLED_ROWS)}) if rows else [0]:
@@ -105,6 +119,12 @@ def hf_tensor(source: HfFolder | Checkpoint | Merged, weight: Weight, name: str)
     return stored.to(source.dtype(weight))
 
 
-def _numbers(model: Model) -> tuple[float, ...]:
-    arch = model.arch
-    return (arch.heads, arch.kv_heads, arch.vocab, arch.norm_epsilon, arch.rope_base, *(arch.llama3_rope or ()))
+def _numbers(arch: Architecture) -> list[float]:
+    """What decides the model's output beside its weights. Stored fingerprints depend on their order."""
+    numbers = [arch.heads, arch.kv_heads, arch.vocab, arch.norm_epsilon]
+    for rope in dict.fromkeys(attention.rope for attention in arch.attention):
+        numbers += [rope.base, *rope.scaling]
+    for rope, scale, window in arch.attention:
+        if (rope.magnitude, scale, window) != (1, arch.head_dim**-0.5, None):
+            numbers += [round(rope.magnitude, 9), round(scale, 9), window or 0]
+    return numbers

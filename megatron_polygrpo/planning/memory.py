@@ -95,7 +95,8 @@ def _activations(config: Config, arch: Architecture, stage: int, layers: int) ->
     # projections, and their product. And for each of attention's rows: Q and K after RoPE, V, and its output.
     attention = 2 * queries + 2 * keys
     rows = max(MAX_REPEATS * train.micro_batch_tokens, tokens)
-    layer = size * (tokens * (4 * arch.hidden + queries + 3 * arch.ffn) + rows * attention) // tp
+    norms = 6 if arch.family.has_post_norms else 4
+    layer = size * (tokens * (norms * arch.hidden + queries + 3 * arch.ffn) + rows * attention) // tp
     in_flight = config.parallel.pp - stage
     if train.recompute:
         kept = in_flight * layers * tokens * size * arch.hidden // tp + layer
@@ -143,7 +144,14 @@ def offloaded(config: Config, arch: Architecture, gpu_bytes: int) -> tuple[str, 
 
 
 def sampler_weights(config: Config, arch: Architecture) -> int:
-    return itemsize(config.train) * parameters(arch) // config.rollout.tp
+    """On one rank of a server."""
+    whole = unsplit_bytes(config, arch)
+    return (itemsize(config.train) * parameters(arch) - whole) // config.rollout.tp + whole
+
+
+def unsplit_bytes(config: Config, arch: Architecture) -> int:
+    """Of an embedding that every rank of a server holds whole."""
+    return 0 if arch.family.sglang_splits_embedding else arch.vocab * arch.hidden * itemsize(config.train)
 
 
 def resident_while_sampling(config: Config, arch: Architecture, gpu_bytes: int) -> int:
@@ -165,7 +173,7 @@ def _least_bucket(config: Config, arch: Architecture) -> int:
     """A bucket holds at least one tensor, and the embedding is the largest."""
     largest = arch.vocab * arch.hidden * itemsize(config.train)
     share = largest // config.rollout.tp if config.rollout.transport == "ipc" else largest
-    return max(_default_bucket(config.rollout), share)
+    return max(_default_bucket(config.rollout), share, unsplit_bytes(config, arch))
 
 
 def _default_bucket(rollout: RolloutConfig) -> int:

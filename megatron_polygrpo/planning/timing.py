@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 from typing import NamedTuple
 
 from megatron_polygrpo.config.cards import Card
@@ -15,6 +15,7 @@ from megatron_polygrpo.planning.memory import (
     offloaded,
     parameters,
     sampler_weights,
+    unsplit_bytes,
     worst_stage,
 )
 
@@ -135,7 +136,8 @@ def publish_bytes(config: Config, arch: Architecture) -> int:
     ranks = range(min(math.lcm(tp, server_tp), replicas(config) * server_tp))
     slices = [(rank % tp / tp, rank % server_tp / server_tp) for rank in ranks]
     overlap = min(max(0, min(mine + 1 / tp, its + 1 / server_tp) - max(mine, its)) for mine, its in slices)
-    return round(whole * (1 / server_tp - overlap / pp))
+    unsplit = unsplit_bytes(config, arch)
+    return round((whole - unsplit) * (1 / server_tp - overlap / pp) + unsplit * (1 - (pp == 1) / tp))
 
 
 def decoding_rounds(rollout: RolloutConfig, work: Work) -> int:
@@ -149,7 +151,8 @@ def forward_flops(arch: Architecture, work: Work) -> float:
     length = work.prompt_tokens + work.response_tokens
     head = arch.vocab * arch.hidden
     body = parameters(arch) - head * (1 if arch.tied else 2)
-    attention = arch.layers * arch.query_width * length
+    windows = [min(length, each.window or length) for each in arch.attention]
+    attention = arch.layers * arch.query_width * fmean(window * (2 - window / length) for window in windows)
     scored = length if work.whole_head else work.response_tokens
     return 2 * ((length - work.shared * work.prompt_tokens) * body + length * attention + scored * head)
 
@@ -186,7 +189,7 @@ def sample_seconds(config: Config, arch: Architecture, card: Card, work: Work, k
     # Full batches while requests queue, and then the longest response alone.
     positions = (sequences / at_once - 1) * work.response_tokens + decoding_rounds(rollout, work)
     bandwidth = card.bandwidth * BANDWIDTH_SHARE
-    position = itemsize(config.train) * parameters(arch) / rollout.tp / bandwidth + arch.layers * LAYER_SECONDS
+    position = sampler_weights(config, arch) / bandwidth + arch.layers * LAYER_SECONDS
     arithmetic = sequences * forward_flops(arch, work) / (card.flops * FLOPS_SHARE * rollout.tp)
     return (
         positions * position + arithmetic + tokens * (mean_context * per_token / bandwidth + SERVER_SECONDS_PER_TOKEN)

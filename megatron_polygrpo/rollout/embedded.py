@@ -1,5 +1,6 @@
 """A sampler on Transformers inside the driver's process, for machines without SGLang. It is reproducible."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,7 @@ from megatron_polygrpo.base.stop_strings import StopStrings
 from megatron_polygrpo.base.token_masks import mask_state
 from megatron_polygrpo.config.resolve import concurrency
 from megatron_polygrpo.config.settings import Config
+from megatron_polygrpo.models.architecture import read_architecture
 from megatron_polygrpo.models.checksum import checksum
 from megatron_polygrpo.rollout.drawing import draw_tokens
 from megatron_polygrpo.rollout.kv_cache import DecodingCache, Prefill
@@ -31,7 +33,8 @@ PREFILL_TOKENS = 1024  # in one pass: enough to make up for reading the weights
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _: None, **kwargs: Any) -> tuple[Tensor, None]:
-    return kwargs["attention"].attend(module.layer_idx, query, key, value), None
+    scale, window = kwargs["scaling"], kwargs.get("sliding_window")
+    return kwargs["attention"].attend(module.layer_idx, query, key, value, scale, window), None
 
 
 AttentionInterface.register("polygrpo", _attend)
@@ -49,9 +52,11 @@ class EmbeddedSampler:
         self.device = torch.device(config.run.device)
         if self.device.type == "cuda":
             self.device = torch.device("cuda", torch.cuda.current_device())
+        arch = read_architecture(folder)
+        self.window = min((attention.window for attention in arch.attention if attention.window), default=math.inf)
         with self.device, no_init_weights():
             self.model = AutoModelForCausalLM.from_config(
-                AutoConfig.from_pretrained(folder), dtype=config.train.dtype, attn_implementation="polygrpo"
+                AutoConfig.for_model(**arch.config), dtype=config.train.dtype, attn_implementation="polygrpo"
             )
         self.model.eval().requires_grad_(False).tie_weights()
         pack_large_projections(self.model)
@@ -94,7 +99,7 @@ class EmbeddedSampler:
         tree = PrefixTree([prompt.tokens for prompt in prompts])
         held, hidden = self._prefill(tree)
         hidden, places = hidden[[int(places[-1]) for places in tree.places]], iter(tree.places)
-        cache = DecodingCache(held, [[next(places) for _ in group] for group in groups], max(most) - 1)
+        cache = DecodingCache(held, [[next(places) for _ in group] for group in groups], max(most) - 1, self.window)
         del held
         # One number a token from each response's own generator, so a response does not depend on its neighbours.
         generators = [np.random.default_rng(prompt.seed) for prompt in prompts]

@@ -20,19 +20,32 @@ class Prefill:
     """Attention for one stretch of a tree's tokens. It writes their keys and values to `held`, a single row."""
 
     def __init__(self, tree: PrefixTree, held: Tensor, start: int, stop: int) -> None:
-        self.held, self.span, self.tiles = held, slice(start, stop), []
-        for first in range(start, stop, TILE_TOKENS):
-            keys, visible = tree.visible(first, min(first + TILE_TOKENS, stop))
-            self.tiles.append((torch.as_tensor(keys, device=held.device), _bias(visible, held)))
+        self.tree = tree
+        self.held = held
+        self.span = slice(start, stop)
+        self.tiles: dict[int | None, list[tuple[Tensor, Tensor]]] = {}  # by window: each tile's keys and bias
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         held = self.held[layer]
         held[0, :, :, self.span], held[1, :, :, self.span] = key, value
+        if window not in self.tiles:
+            starts = range(self.span.start, self.span.stop, TILE_TOKENS)
+            self.tiles[window] = [self._tile(start, window) for start in starts]
         outputs = []
-        for queries, (keys, bias) in zip(query.split(TILE_TOKENS, 2), self.tiles, strict=True):
+        for queries, (keys, bias) in zip(query.split(TILE_TOKENS, 2), self.tiles[window], strict=True):
             seen = held.index_select(3, keys)
-            outputs.append(F.scaled_dot_product_attention(queries, seen[0], seen[1], bias, enable_gqa=True))
+            outputs.append(
+                F.scaled_dot_product_attention(queries, seen[0], seen[1], bias, scale=scale, enable_gqa=True)
+            )
         return torch.cat(outputs, 2).transpose(1, 2)
+
+    def _tile(self, start: int, window: int | None) -> tuple[Tensor, Tensor]:
+        stop = min(start + TILE_TOKENS, self.span.stop)
+        keys, visible = self.tree.visible(start, stop)
+        if window:
+            visible &= self.tree.positions[start:stop, None] - self.tree.positions[keys] < window
+            keys, visible = keys[visible.any(0)], visible[:, visible.any(0)]
+        return torch.as_tensor(keys, device=self.held.device), _bias(visible, self.held).contiguous()
 
 
 class SharedPrefixes:
@@ -55,21 +68,22 @@ class SharedPrefixes:
         self.seats = torch.from_numpy(seats)  # the response in each; spare seats repeat some
         self.seat_of = torch.from_numpy(np.unique(seats, return_index=True)[1])
 
-    def attend(self, layer: int, query: Tensor) -> list[Tensor]:
+    def attend(self, layer: int, query: Tensor, scale: float) -> list[Tensor]:
         keys, values = self.cache[layer]
         seated = query.index_select(0, self.seats).view(len(keys), -1, *query.shape[2:])
-        parts = _attend_in_part(seated, keys, values, self.bias)
+        parts = _attend_in_part(seated, keys, values, self.bias, scale)
         return [part.reshape(-1, *query.shape[1:3], part.shape[3]).index_select(0, self.seat_of) for part in parts]
 
 
 class DecodingCache:
     """Attention for each response's next token, over the batch's prefix, its group's, and a row of its own."""
 
-    def __init__(self, held: Tensor, groups: Sequence[Sequence[np.ndarray]], room: int) -> None:
-        """`groups` has each prompt's places in `held`, and `room` is for the tokens to come."""
+    def __init__(self, held: Tensor, groups: Sequence[Sequence[np.ndarray]], room: int, window: float) -> None:
+        """`groups` has each prompt's places in `held`, `room` is for the tokens to come, and `window` is the least."""
         self.shared: list[SharedPrefixes] = []
         rest = [places for group in groups for places in group]
-        for sizes in ([len(rest)], [len(group) for group in groups]):
+        slides = max(map(len, rest)) + room > window  # then each response sees another part of a prefix
+        for sizes in () if slides else ([len(rest)], [len(group) for group in groups]):
             owners = np.repeat(np.arange(len(sizes)), sizes)
             members = [rest[end - size : end] for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
             prefixes = [rows[0][: common_length(rows)] for rows in members]
@@ -93,31 +107,32 @@ class DecodingCache:
         for prefixes in self.shared:
             prefixes.assign(prefixes.owners[rows])
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         self.stop += layer == 0
-        keys, values = self.cache[layer, :, :, :, self.start : self.stop]
+        columns = slice(max(self.start, self.stop - window) if window else self.start, self.stop)
+        keys, values = self.cache[layer, :, :, :, columns]
         keys[:, :, -1:], values[:, :, -1:] = key, value
-        bias, shape = self.bias[..., self.start : self.stop], (len(key), 1, -1, key.shape[3])
+        bias, shape = self.bias[..., columns], (len(key), 1, -1, key.shape[3])
         # The query heads that share a key head stand in for a sequence, so the keys need no repeating.
         query = query.reshape(*key.shape[:2], -1, key.shape[3])
         if not self.shared:
-            return F.scaled_dot_product_attention(query, keys, values, bias).reshape(shape)
+            return F.scaled_dot_product_attention(query, keys, values, bias, scale=scale).reshape(shape)
         query = query.transpose(1, 2).contiguous()
-        output, mass = _attend_in_part(query, keys, values, bias)
+        output, mass = _attend_in_part(query, keys, values, bias, scale)
         for prefixes in self.shared:
-            part, its_mass = prefixes.attend(layer, query)
+            part, its_mass = prefixes.attend(layer, query, scale)
             mass = torch.logaddexp(mass, its_mass)
             output = output.float().lerp(part.float(), (its_mass - mass).exp())
         return output.to(query.dtype).transpose(1, 2).reshape(shape)
 
 
-def _attend_in_part(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+def _attend_in_part(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp by which parts are merged, which torch's public function does not return.
 
     The query and both results are [row, query, key head, value].
     """
     attend = torch._scaled_dot_product_flash_attention_for_cpu
-    output, mass = attend(query.transpose(1, 2), keys, values, attn_mask=bias)
+    output, mass = attend(query.transpose(1, 2), keys, values, attn_mask=bias, scale=scale)
     return output.transpose(1, 2), mass.transpose(1, 2).unsqueeze(3)
 
 

@@ -17,6 +17,11 @@ if "POLYGRPO_MASKS" in os.environ:
     masks = sys.modules["polygrpo_masks"] = types.ModuleType("polygrpo_masks")
     vars(masks).update(Masked=runpy.run_path(str(Path(__file__).with_name("sglang_masks.py")))["Masked"])
 
+if "POLYGRPO_MODEL" in os.environ:
+    models = sys.modules["polygrpo_models"] = types.ModuleType("polygrpo_models")
+    models.__path__ = [str(Path(__file__).with_name("sglang_models"))]
+    os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = models.__name__
+
 if __name__ == "__main__":
     key = os.environ.pop("POLYGRPO_SERVER_KEY")
     sys.argv += [f"--api-key={key}", f"--admin-api-key={key}"]

@@ -19,7 +19,7 @@ from megatron_polygrpo.distributed.network import LOOPBACK
 from megatron_polygrpo.models.convert import to_hf
 from megatron_polygrpo.models.exports import is_export_of
 from megatron_polygrpo.models.hf_folder import HfFolder
-from megatron_polygrpo.models.locate import Model
+from megatron_polygrpo.models.locate import Model, locate_model
 from megatron_polygrpo.models.pieces import Box
 from megatron_polygrpo.models.weight_map import weight_map
 from megatron_polygrpo.rollout.sampler import Sampler
@@ -45,16 +45,16 @@ def describe_server(url: str) -> dict[str, Any]:
 
 @contextmanager
 def in_hf_form(model: Model, scratch: Path) -> Iterator[Model]:
-    """A checkpoint is converted for as long as it is needed, unless its run has exported it."""
+    """Any but a plain folder is converted for as long as it is needed, unless its run has exported it."""
     export, converted = RunFolder(model.folder.parent.parent).export, scratch / ".model"
-    if not model.is_checkpoint:
+    if model.is_plain:
         yield model
-    elif is_export_of(export, model):
+    elif model.is_checkpoint and is_export_of(export, model):
         yield Model(export, model.arch)
     else:
         try:
             to_hf(model, converted, overwrite=True)
-            yield Model(converted.absolute(), model.arch)
+            yield locate_model(str(converted.absolute()))
         finally:
             shutil.rmtree(converted, ignore_errors=True)
 

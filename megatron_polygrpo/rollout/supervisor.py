@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO
 
 from megatron_polygrpo.base.errors import RunError
-from megatron_polygrpo.base.files import is_listed, write_text
+from megatron_polygrpo.base.files import is_listed, write_json, write_text
 from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.base.seeds import derive_seed
 from megatron_polygrpo.config.resolve import concurrency, gpu_bytes, sglang_python
@@ -26,6 +26,7 @@ from megatron_polygrpo.distributed.environment import server_environment
 from megatron_polygrpo.distributed.processes import Child
 from megatron_polygrpo.models.architecture import prompt_limit
 from megatron_polygrpo.models.locate import Model
+from megatron_polygrpo.models.rope import yarn_magnitude
 from megatron_polygrpo.planning.memory import kv_bytes_per_token, sampler_memory
 from megatron_polygrpo.rollout.server_client import Address
 from megatron_polygrpo.rollout.sglang_install import inspect_sglang
@@ -51,7 +52,7 @@ def server_arguments(config: Config, model: Model, first_gpu: int, gpu_bytes: in
     context = min(prompt_limit(config, model.arch) + longest + 2, model.arch.max_positions)
     at_once = concurrency(config)
     options = {
-        "model-path": model.folder,
+        "model-path": model.config_folder,
         "load-format": "dummy",  # the learner publishes the weights, so the server need not read any
         "dtype": config.train.dtype,
         "tp-size": rollout.tp,
@@ -76,6 +77,12 @@ def server_arguments(config: Config, model: Model, first_gpu: int, gpu_bytes: in
         options |= {"max-total-tokens": max(2 * context, min(at_once * context, 32768))}
         options |= {"mem-fraction-static": rollout.memory_fraction or 0.5}
         flags += ["disable-overlap-schedule", "sleep-on-idle"]
+    if model.arch.has_windows:  # else it would share out the planned cache between two pools, by a guess
+        flags += ["disable-hybrid-swa-memory"]
+    if (rope := model.arch.attention[0].rope).kind == "yarn":
+        # SGLang has other keys for YaRN's magnitude than Transformers, which is the reference.
+        magnitude = {"attn_factor": rope.magnitude / yarn_magnitude(rope.scaling[0]), "mscale": None}
+        options["json-model-override-args"] = json.dumps({"rope_parameters": rope.hf_parameters | magnitude})
     if config.method.script_constrained:  # a mask depends on the token before, which overlap has not yet handed back
         flags += ["enable-custom-logit-processor", *["disable-overlap-schedule"] * on_gpu]
     return [*(f"--{name}={value}" for name, value in options.items()), *(f"--{flag}" for flag in flags)]
@@ -86,6 +93,7 @@ class ServerSupervisor:
 
     def __init__(self, config: Config, model: Model, replica: int, first_gpu: int, host: str) -> None:
         self.config = config
+        self.arch = model.arch
         self.replica = replica
         self.host = host
         self.python = sglang_python(config.rollout)
@@ -123,7 +131,11 @@ class ServerSupervisor:
         resumed = [path.name for path in self.run.checkpoints()[-1:]]
         seed = derive_seed("server", self.config.run.seed, self.replica, start, *resumed) % 2**31
         command = [self.python, "-P", str(Path(__file__).with_name("sglang_main.py"))]
-        command += [*self.arguments, f"--random-seed={seed}", *self.config.rollout.server_args]
+        command += self.arguments
+        if self.arch.has_vision_tower:  # a server needs only the config, and is to build only the text model
+            write_json(Path(private) / "config.json", self.arch.config)
+            command += [f"--model-path={private}"]
+        command += [f"--random-seed={seed}", *self.config.rollout.server_args]
         command += [f"--host={self.host}", f"--port={port}", f"--nccl-port={spare}"]
         server = Child(command, self._environment(key, private), subprocess.PIPE)
         copier = threading.Thread(target=self._copy_log, args=(server.process.stdout, key), daemon=True)
@@ -157,10 +169,13 @@ class ServerSupervisor:
             inherited["SGLANG_NCCL_SO_PATH"] = os.devnull
         if self.config.method.script_constrained:
             inherited["POLYGRPO_MASKS"] = str(self.run.masks.absolute())
+        family, windows = self.arch.family, [attention.window for attention in self.arch.attention]
+        model = [family.sglang_module or self.arch.model_type, family.hf_class, windows]
         tools = Path(self.python).parent  # SGLang compiles kernels with its ninja
         return inherited | {
             "PATH": f"{tools}{os.pathsep}{os.environ.get('PATH', '')}",
             "POLYGRPO_SERVER_KEY": key,
+            "POLYGRPO_MODEL": json.dumps(model),  # SGLang then imports this one model, and not its hundreds
             "SGLANG_USE_CPU_ENGINE": "1" if self.config.run.device == "cpu" else "0",
             "SGLANG_HOST_IP": self.host,  # else it finds its address by connecting to a public one
             # By default its ranks meet in a store that listens on every interface.

@@ -29,10 +29,9 @@ class Checkpoints:
             RunFolder(self.config.run.dir), start.model.arch, start.side_files, self.config.checkpoint.keep
         )
         train = self.config.train
-        name = self.config.model.path
         self.constants: dict[str, Any] = {"dtype": train.dtype}
         if train.lora_rank:
-            base = {"base": name if start.model.revision else str(start.model.folder), "revision": start.model.revision}
+            base = {"base": start.model.name, "revision": start.model.revision}
             self.constants["lora"] = {
                 "rank": train.lora_rank,
                 "alpha": train.lora_alpha,

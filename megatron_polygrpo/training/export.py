@@ -10,12 +10,11 @@ from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.models.convert import to_hf
 from megatron_polygrpo.models.exports import is_export_of, is_intact
 from megatron_polygrpo.models.locate import Model, locate_model, same_weights
-from megatron_polygrpo.models.lora import write_adapter
 from megatron_polygrpo.models.manifest import read_sound_manifest
+from megatron_polygrpo.models.peft_config import ADAPTER_WEIGHTS
+from megatron_polygrpo.models.peft_export import stages_of, write_adapter
 
 log = logging.getLogger(__name__)
-
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def export(run: RunFolder) -> None:
@@ -23,7 +22,10 @@ def export(run: RunFolder) -> None:
     model = locate_model(str(run.checkpoints()[-1]))
     if not _has_adapter(run, model):
         set_aside_export(run, run.adapter)
-        write_adapter(model, run.adapter)
+        _, root = stages_of(model)
+        if root.is_checkpoint:
+            to_hf(root, run.adapter_base, overwrite=True)
+        write_adapter(model, run.adapter, run.adapter_base)
     if not is_export_of(run.export, model):
         set_aside_export(run, run.export)
         to_hf(model, run.export)
@@ -64,5 +66,5 @@ def _has_adapter(run: RunFolder, model: Model) -> bool:
         return False
     with tempfile.TemporaryDirectory() as scratch:
         fresh = Path(scratch) / run.adapter.name
-        write_adapter(model, fresh)
+        write_adapter(model, fresh, run.adapter_base)
         return (fresh / ADAPTER_WEIGHTS).read_bytes() == saved.read_bytes()

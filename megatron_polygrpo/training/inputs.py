@@ -24,7 +24,7 @@ from megatron_polygrpo.grading import custom
 from megatron_polygrpo.grading.rewards import RewardFunction
 from megatron_polygrpo.models.architecture import prompt_limit
 from megatron_polygrpo.models.locate import Model, read_side_files
-from megatron_polygrpo.models.sources import as_fingerprinted, fingerprint, weights_checksum
+from megatron_polygrpo.models.sources import as_fingerprinted, fingerprint, folders_read, weights_checksum
 from megatron_polygrpo.training.resuming import find_resume_point
 from megatron_polygrpo.training.run_record import (
     allowed_changes,
@@ -86,10 +86,10 @@ def prepare_inputs(config: Config) -> Inputs:
     if began_with and model.is_checkpoint:
         model = as_fingerprinted(model, began_with["model.path"]) or model
     require(
-        not model.folder.resolve().is_relative_to(Path(config.run.dir).resolve()),
+        not any(folder.resolve().is_relative_to(Path(config.run.dir).resolve()) for folder in folders_read(model)),
         "model.path is inside run.dir, where the run would replace it. Set another run.dir.",
     )
-    prompter = Prompter(model.folder, config.prompt, model.arch.vocab)
+    prompter = Prompter(model.tokenizer_folder, config.prompt, model.arch.vocab, model.config_folder)
     limit = prompt_limit(config, model.arch)
     prompt_source, held_out = _split_as_begun(config, problems, prompter, limit, began_with.get("data.train"))
     reward_function.check_languages(prompt_source.languages)
@@ -135,7 +135,7 @@ def _begin(config: Config, model: Model, steps: int, fingerprints: dict[str, str
     link_best(run)
     return Start(
         model=model,
-        side_files=read_side_files(model.folder),
+        side_files=read_side_files(model),
         checkpoints=point.checkpoints,
         done=point.done,
         steps=steps,

@@ -121,7 +121,7 @@ class RolloutManager:
         model, prompter = self.inputs.start.model, self.inputs.prompter
         if self.config.rollout.backend == "sglang":
             return ServerPool(self.config, prompter.stop_ids, host, model.arch.family, prompter.stop_strings)
-        return EmbeddedSampler(self.config, model.folder, prompter.stop_ids, prompter.stop_strings)
+        return EmbeddedSampler(self.config, model.config_folder, prompter.stop_ids, prompter.stop_strings)
 
     def _open_generator(self, state: dict[str, Any]) -> Generator:
         inputs = self.inputs

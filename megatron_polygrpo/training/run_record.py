@@ -39,7 +39,7 @@ def claim(folder: Path) -> Iterator[None]:
 def check_folder(run: RunFolder) -> None:
     """Refuses a folder in which a run would overwrite something else."""
     written = (run.config, run.metrics, run.tensorboard, run.rollouts, run.checkpoint_root, run.export)
-    for path in (*written, run.adapter, run.validation, run.periodic, run.live, run.published):
+    for path in (*written, run.adapter, run.adapter_base, run.validation, run.periodic, run.live, run.published):
         require(run.is_run or not path.exists(), f"{run.path} holds {path.name} but is not a run. Set another run.dir.")
 
 

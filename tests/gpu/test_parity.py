@@ -33,6 +33,13 @@ CASES = {
     "qwen3-fp8": Case(0.05, ("train.precision=fp8",), {"kind": "qwen3", "head_dim": 128}),
     "lora": Case(0.01, ("train.lora_rank=8", "train.recompute=true"), {"kind": "qwen3", "head_dim": 64}),
     "lora-fp8": Case(0.05, ("train.lora_rank=8", "train.precision=fp8")),
+    "gemma": Case(0.01, model=tiny.GEMMA | {"head_dim": 256, "query_pre_attn_scalar": 168}),
+    "gemma-fp8": Case(0.05, ("train.precision=fp8",), tiny.GEMMA | {"head_dim": 128, "query_pre_attn_scalar": 168}),
+    "gemma-lora": Case(0.01, ("train.lora_rank=8",), tiny.GEMMA | {"head_dim": 128, "query_pre_attn_scalar": 168}),
+    "windowed-mistral": Case(0.01, model=tiny.WINDOWED_MISTRAL),
+    "windowed-mistral-fp8": Case(0.05, ("train.precision=fp8",), tiny.WINDOWED_MISTRAL),
+    "yarn-qwen3": Case(0.01, model=tiny.YARN_QWEN3 | {"head_dim": 64}),
+    "yarn-qwen3-fp8": Case(0.05, ("train.precision=fp8",), tiny.YARN_QWEN3 | {"head_dim": 64}),
     "script-constrained": Case(0.01, model={"constrained": True}),
     "sft": Case(0.01, ("variants/sft",), {"tied_groups": ()}),
     "tensorwise": Case(0.05, ("train.precision=fp8",)),
@@ -40,10 +47,10 @@ CASES = {
 }
 LAYOUTS = {
     "h100": Layout(1, "h100", (), tuple(CASES)),
-    "tp2": Layout(2, "h100", ("parallel.tp=2",), ("bf16", "tensorwise", "blockwise", "lora")),
+    "tp2": Layout(2, "h100", ("parallel.tp=2",), ("bf16", "tensorwise", "blockwise", "lora", "gemma")),
     "pp2": Layout(2, None, ("parallel.pp=2",), ("bf16-tied",)),
     "dp2": Layout(2, None, ("parallel.dp=2",), ("bf16",)),
-    "a100": Layout(1, "a100", (), ("bf16",)),
+    "a100": Layout(1, "a100", (), ("bf16", "gemma")),
 }
 SETTINGS = ("run.device=cuda", "train.precision=bf16", "train.updates_per_step=1", "train.micro_batch_tokens=128")
 MODEL = tiny.GPU_SHAPE | {"spread": 0.03, "num_hidden_layers": 3}

@@ -81,7 +81,7 @@ def own_parameters(whole, arch, rank, tp):
             yield name.replace("gate_proj", "gate_up_proj"), torch.cat([cut(name), cut(name.replace("gate", "up"))])
         elif "o_proj" in name or "down_proj" in name:
             yield name, cut(name, 1)
-        elif "norm" in name:
+        elif "norm" in name or ("embed" in name and arch.model_type == "gemma3_text"):
             yield name, tensor
         elif "embed" in name or "lm_head" in name:
             yield name, torch.nn.functional.pad(tensor, (0, 0, 0, -len(tensor) % 64)).chunk(tp)[rank]

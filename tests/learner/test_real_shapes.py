@@ -15,6 +15,8 @@ from megatron_polygrpo.planning.memory import learner_memory
 
 LAYOUTS = {"Qwen2.5-72B-Instruct": (8, 4, 0), "Qwen2.5-7B-Instruct": (2, 1, 32)}
 LAYOUTS |= {f"Qwen3-{size}": (2, 1, 0) for size in ("0.6B", "1.7B", "4B", "8B", "14B")} | {"Qwen3-32B": (8, 2, 16)}
+LAYOUTS = {f"Qwen/{name}": layout for name, layout in LAYOUTS.items()}
+LAYOUTS |= {"google/gemma-3-4b-it": (1, 1, 0), "google/gemma-3-27b-it": (8, 2, 0)}
 
 
 def test_names_shapes_and_bytes_are_right():
@@ -29,7 +31,7 @@ def check(name, tp, pp, lora_rank):
     from megatron_polygrpo.learner.model import build_model, mapped_parameters
 
     settings = [f"parallel.tp={tp}", f"parallel.pp={pp}", f"train.lora_rank={lora_rank}", "train.precision=bf16"]
-    config, folder = apply_overrides(Config(), [*settings, "run.device=cpu"]), shipped_shape(f"Qwen/{name}")
+    config, folder = apply_overrides(Config(), [*settings, "run.device=cpu"]), shipped_shape(name)
     arch, sources = read_architecture(folder), {}
     for stage in range(pp):
         dist.init_process_group("fake", store=FakeStore(), rank=stage * tp, world_size=tp * pp)
@@ -43,7 +45,7 @@ def check(name, tp, pp, lora_rank):
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
     with torch.device("meta"):
-        theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+        theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder).get_text_config())
     assert sources == {source: parameter.shape for source, parameter in theirs.named_parameters()}, name
 
 

@@ -43,11 +43,13 @@ def model(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(
-    ("kind", "tied"), [("qwen2", True), ("qwen2", False), ("llama", False), ("qwen3", True), ("mistral", False)]
+    ("kind", "tied"),
+    [("qwen2", True), ("qwen2", False), ("llama", False), ("qwen3", True), ("mistral", False), ("gemma3_text", True)],
 )
 def test_the_round_trip_is_bit_exact_and_complete(tmp_path, monkeypatch, kind, tied, dtype):
     monkeypatch.setattr("megatron_polygrpo.models.hf_folder.SHARD_BYTES", 50_000)
-    model = tiny.make_model(tmp_path / "model", kind, tied, dtype, shard="60KB", sliding_window=None)
+    shape = {"rope_parameters": None, "head_dim": 8} if kind == "gemma3_text" else {}
+    model = tiny.make_model(tmp_path / "model", kind, tied, dtype, shard="60KB", **shape)
     back = to_hf(to_megatron(model, tmp_path / "megatron"), tmp_path / "back")
     torch.testing.assert_close(tensors(back), tensors(model), rtol=0, atol=0)
     for name in ("config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"):
@@ -56,6 +58,22 @@ def test_the_round_trip_is_bit_exact_and_complete(tmp_path, monkeypatch, kind, t
     assert not any(loading.values()) and AutoTokenizer.from_pretrained(back).chat_template == CHAT
     assert len(list(back.glob("*.safetensors"))) > 1 and not list(tmp_path.glob(".*"))
     assert len({path.stat().st_mode for path in back.iterdir()}) == 1
+
+
+@pytest.mark.parametrize("names", ["as released", "as in memory"])
+def test_of_a_model_with_a_vision_tower_the_text_model_comes_back_alone(tmp_path, names):
+    model = tiny.make_model(tmp_path / "model", **tiny.GEMMA, vision=True)
+    whole = AutoModelForCausalLM.from_pretrained(model)
+    if names == "as in memory":
+        whole.save_pretrained(model, save_original_format=False)
+    assert any(name.startswith("language_model.") for name in tensors(model)) == (names == "as released")
+    back = to_hf(to_megatron(model, tmp_path / "megatron"), tmp_path / "back")
+    text, loading = AutoModelForCausalLM.from_pretrained(back, output_loading_info=True)
+    assert type(text).__name__ == "Gemma3ForCausalLM" and not any(loading.values())
+    assert text.config.eos_token_id == [258, 257]
+    torch.testing.assert_close(text.model.state_dict(), whole.model.language_model.state_dict(), rtol=0, atol=0)
+    ids = torch.arange(20)[None]
+    assert torch.equal(text(ids).logits, whole(ids).logits)
 
 
 @pytest.mark.parametrize("tp", [1, 2, 4])
@@ -71,7 +89,7 @@ def test_padded_shards_export_without_their_padding(model, tmp_path, tp):
             source.fill(piece)
         stored += write_boxes(saved / f"__{rank}_0.distcp", [(p.megatron, p.view.contiguous()) for p in mine])
     write_index(saved, stored, {})
-    write_side_files(saved, read_side_files(model))
+    write_side_files(saved, read_side_files(located))
     torch.testing.assert_close(tensors(to_hf(saved, tmp_path / "back")), tensors(model), rtol=0, atol=0)
 
 

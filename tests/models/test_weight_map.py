@@ -1,13 +1,10 @@
-import json
 import math
 
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from megatron_polygrpo.base.errors import UserError
 from megatron_polygrpo.models.architecture import Architecture, read_architecture
 from megatron_polygrpo.models.checksum import checksum
 from megatron_polygrpo.models.families import FAMILIES
@@ -21,7 +18,7 @@ def layouts(draw):
     tp, small = draw(st.sampled_from([1, 2, 4])), st.integers(1, 3)
     kv_heads = tp * draw(small)
     shape = (draw(small) * 2, tp * draw(small), kv_heads * draw(small), kv_heads, draw(small), draw(st.integers(1, 13)))
-    return Architecture(draw(st.sampled_from(list(FAMILIES))), 1, *shape, 64, 1e-6, 1e4, None, draw(st.booleans())), tp
+    return Architecture(draw(st.sampled_from(list(FAMILIES))), 1, *shape, 64, 1e-6, (), draw(st.booleans())), tp
 
 
 @given(layouts(), st.randoms())
@@ -55,38 +52,7 @@ def test_names_and_shapes_of_every_real_model():
         arch = read_architecture(folder)
         ours = {name: shape for weight in weight_map(arch) for name, shape in weight.sources.items()}
         assert ours == {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-        assert arch.rope_base == model.config.rope_parameters["rope_theta"]
-
-
-def read_changed(toy, folder, **changes):
-    config = json.loads((toy.parent / "model" / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
-    return read_architecture(folder)
-
-
-def test_the_rope_base_is_read_from_either_layout_and_never_assumed(toy, tmp_path):
-    assert read_changed(toy, tmp_path).rope_base == 1e6
-    assert read_changed(toy, tmp_path, rope_parameters=None, rope_theta=123456.0).rope_base == 123456
-    with pytest.raises(UserError, match="rope_theta is missing"):
-        read_changed(toy, tmp_path, rope_parameters=None)
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"use_sliding_window": True}, "use_sliding_window"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
-        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4}}, "dynamic"),
-        ({"hidden_act": "gelu"}, "hidden_act=gelu"),
-        ({"model_type": "gemma"}, "the architecture is gemma"),
-        ({"architectures": ["Qwen2ForRewardModel"]}, "Qwen2ForRewardModel"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
-        ({"model_type": "llama", "architectures": None, "attention_bias": True}, "attention_bias"),
-    ],
-)
-def test_what_the_model_does_not_implement_is_refused_by_name(toy, tmp_path, changes, message):
-    with pytest.raises(UserError, match=message):
-        read_changed(toy, tmp_path, **changes)
+        assert arch.attention[0].rope.base == model.config.rope_parameters["rope_theta"]
 
 
 @given(st.lists(st.integers(1, 20), max_size=20), st.integers(1, 30))

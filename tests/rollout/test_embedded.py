@@ -18,7 +18,8 @@ from megatron_polygrpo.rollout.packed_linear import PackedLinear, pack_large_pro
 from tests import tiny
 from tests.learner import reference
 
-MODELS = {"qwen2": {}, "llama": {}, "mistral": {"sliding_window": None}, "qwen3": {"head_dim": 16}}
+MODELS = {"qwen2": {}, "llama": {"kind": "llama"}, **tiny.RELATIVES}
+MODELS["gemma-within-its-window"] = tiny.GEMMA | {"sliding_window": 200}
 STOP_IDS = range(0, tiny.VOCAB, 12)  # many, so that responses and whole groups end at different times
 # The tokens that the whole batch shares, that each group shares, and that each prompt has of its own.
 SHARING = {
@@ -56,7 +57,7 @@ def sample(folder, groups, *settings):
 
 @pytest.fixture(scope="module", params=MODELS)
 def folder(request, tmp_path_factory):
-    return tiny.make_model(tmp_path_factory.mktemp("model"), request.param, **MODELS[request.param])
+    return tiny.make_model(tmp_path_factory.mktemp("model"), **MODELS[request.param])
 
 
 @pytest.mark.parametrize("held_once", [True, False])

@@ -136,3 +136,13 @@ def test_qwen3_learns(tmp_path, settings):
     steps = tiny.metrics(tmp_path / "run")
     assert fmean(step["reward"] for step in steps[-3:]) > fmean(step["reward"] for step in steps[:3]) + 0.15
     assert max(step["sampler_gap"] for step in steps) < 1e-4
+
+
+@pytest.mark.parametrize("name", tiny.RELATIVES)
+def test_a_server_holds_the_same_model_beyond_its_window(tmp_path, name):
+    """Gemma's server is the one that keeps a whole embedding on each rank, and is to leave the vision tower out."""
+    model = tiny.make_model(tmp_path / "model", **tiny.RELATIVES[name], vision=name == "gemma")
+    layout = ["parallel.tp=2", "rollout.tp=2"] if name == "gemma" else []
+    forked.polygrpo(*sglang(tiny.make_task(tmp_path, model), tmp_path / "run", "train.steps=2", *layout))
+    steps = tiny.metrics(tmp_path / "run")
+    assert len(steps) == 2 and max(step["sampler_gap"] for step in steps) < 1e-4
