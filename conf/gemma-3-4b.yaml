@@ -2,6 +2,6 @@
 extends: paper
 model:
   path: google/gemma-3-4b-it
-parallel: {tp: 1, pp: 1, dp: 4}
-rollout: {tp: 1, replicas: 4}
+parallel: {tp: 2, pp: 1, dp: 2}
+rollout: {tp: 2, replicas: 2}
 train: {micro_batch_tokens: 4096}

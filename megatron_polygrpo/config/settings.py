@@ -44,7 +44,9 @@ class ModelConfig:
     """The starting model."""
 
     fixed = Fixed.STUDY
-    path: str = setting("", "A Hugging Face folder or id, or a converted checkpoint. Qwen2, Qwen3, Llama or Mistral.")
+    path: str = setting(
+        "", "A Hugging Face folder or id, a PEFT adapter, or a checkpoint. docs/models.md lists the families."
+    )
     revision: str | None = setting(None, "The Hub revision. A resumed run keeps the one it began with.")
 
 

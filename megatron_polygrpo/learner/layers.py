@@ -37,7 +37,11 @@ class FlashAttention(torch.nn.Module):
 
     def __init__(self, config: TransformerConfig, softmax_scale: float, **_: Any) -> None:
         super().__init__()
-        self.options = {"scale": softmax_scale, "window_size": config.window_size or CAUSAL, "enable_gqa": True}
+        self.options: dict[str, Any] = {
+            "scale": softmax_scale,
+            "window_size": config.window_size or CAUSAL,
+            "enable_gqa": True,
+        }
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackedSeqParams, **__: Any
@@ -115,5 +119,5 @@ def _rotary_embedding(rope: Rope, arch: Architecture, on_gpu: bool) -> RotaryEmb
 
         shape = {"head_dim": arch.head_dim, "max_position_embeddings": arch.max_positions}
         config = LlamaConfig.from_dict(shape | {"rope_parameters": rope.hf_parameters})
-        embedding.inv_freq.copy_(ROPE_INIT_FUNCTIONS[rope.kind](config)[0])
+        embedding.inv_freq, _ = ROPE_INIT_FUNCTIONS[rope.kind](config, embedding.inv_freq.device)
     return embedding

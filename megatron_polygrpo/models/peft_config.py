@@ -25,8 +25,8 @@ def is_adapter(folder: Path) -> bool:
 def read_adapter_config(folder: Path) -> dict[str, Any]:
     """Refuses all but plain LoRA. A key that is left out has PEFT's default."""
     path = folder / ADAPTER_CONFIG
-    config = {"bias": "none", "init_lora_weights": True, "lora_alpha": 8} | read_json(path)
-    allowed = {
+    config: dict[str, Any] = {"bias": "none", "init_lora_weights": True, "lora_alpha": 8} | read_json(path)
+    allowed: dict[str, Any] = {
         "peft_type": ["LORA"],
         "task_type": ["CAUSAL_LM", None],
         "bias": ["none"],

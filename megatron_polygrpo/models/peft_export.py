@@ -19,7 +19,8 @@ from megatron_polygrpo.models.weight_map import weight_map
 
 def stages_of(model: Model) -> tuple[list[CheckpointAdapters | PeftAdapters], Model]:
     """Every adapter that a model is made of, the first first, and the whole model under them."""
-    source, stages = open_weights(model, sampling=True), []
+    source = open_weights(model, sampling=True)
+    stages: list[CheckpointAdapters | PeftAdapters] = []
     while isinstance(source, Merged):
         stages.insert(0, source.adapters)
         model, source = source.base_model, source.base

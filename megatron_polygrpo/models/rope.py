@@ -39,7 +39,7 @@ def positive(values: HfConfig, name: str, default: float | None = None, kind: An
 
 def read_rope(given: HfConfig, hf: HfConfig) -> Rope:
     """`given` is one type of layer's `rope_parameters`, and `hf` the whole config."""
-    kind = given.get("rope_type", given.get("type", "default"))
+    kind = str(given.get("rope_type", given.get("type", "default")))
     require(kind in SCALINGS, f"RoPE scaling of type {kind} is not supported.")
     is_partial = given.get("partial_rotary_factor", hf.get("partial_rotary_factor")) not in (1, None)
     require(not is_partial, "partial_rotary_factor is not supported.")
