@@ -1,4 +1,4 @@
-# Thirty-two H100s. The model is gated: accept its licence on the Hub first.
+# Gemma 3 27B on thirty-two H100s. The model is gated: accept its licence on the Hub first.
 extends: paper
 model:
   path: google/gemma-3-27b-it

@@ -1,4 +1,4 @@
-# Four H100s. The model is gated: accept its licence on the Hub first.
+# Gemma 3 4B on four H100s. The model is gated: accept its licence on the Hub first.
 extends: paper
 model:
   path: google/gemma-3-4b-it

@@ -1,4 +1,4 @@
-# Five minutes on two CPU cores. The model can do these sums in English, and learns to in other languages.
+# SmolLM2-135M learns sums in five languages, on two CPU cores. It can do them in English already.
 extends: smollm2-135m  # which is all that holds when you give your own data.train
 data:
   train: ${shipped:sums.jsonl}  # 56 sums and products in five languages, from model-written templates

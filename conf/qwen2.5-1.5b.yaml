@@ -1,4 +1,4 @@
-# One H100.
+# Qwen2.5-1.5B on one H100.
 extends: paper
 model:
   path: Qwen/Qwen2.5-1.5B-Instruct

@@ -1,4 +1,4 @@
-# Sixteen H100s.
+# Qwen2.5-14B on sixteen H100s.
 extends: paper
 model:
   path: Qwen/Qwen2.5-14B-Instruct

@@ -1,4 +1,4 @@
-# Thirty-two H100s.
+# Qwen2.5-32B on thirty-two H100s.
 extends: paper
 model:
   path: Qwen/Qwen2.5-32B-Instruct

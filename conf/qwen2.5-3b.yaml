@@ -1,4 +1,4 @@
-# Four H100s.
+# Qwen2.5-3B on four H100s.
 extends: paper
 model:
   path: Qwen/Qwen2.5-3B-Instruct

@@ -1,4 +1,4 @@
-# Sixty-four H100s.
+# Qwen2.5-72B on sixty-four H100s.
 extends: paper
 model:
   path: Qwen/Qwen2.5-72B-Instruct

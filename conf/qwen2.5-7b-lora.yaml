@@ -1,4 +1,4 @@
-# One H100. Adapters want about ten times the rate of whole weights.
+# Qwen2.5-7B with LoRA on one H100. Adapters want about ten times the rate of whole weights.
 extends: paper
 model:
   path: Qwen/Qwen2.5-7B-Instruct

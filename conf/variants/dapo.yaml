@@ -1,4 +1,5 @@
-# DAPO (Yu et al. 2025, arXiv 2503.14476). docs/method.md says where it departs from the paper.
+# DAPO: a higher upper clip, a mean over tokens, refills and a length penalty.
+# It is by Yu et al. 2025 (arXiv 2503.14476). docs/method.md says where it departs from the paper.
 method:
   beta: 0
   clip: 0.2

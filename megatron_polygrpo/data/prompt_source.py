@@ -10,9 +10,9 @@ import numpy as np
 from megatron_polygrpo.algorithm.bandit import LanguageBandit
 from megatron_polygrpo.algorithm.prompts import draw_languages
 from megatron_polygrpo.base.errors import require
-from megatron_polygrpo.base.languages import OWN_LANGUAGE, language_tag
 from megatron_polygrpo.base.records import Group, Problem, Prompt
 from megatron_polygrpo.base.seeds import derive_seed
+from megatron_polygrpo.config.prompt_checks import languages_asked
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.data.problems import fingerprint
 from megatron_polygrpo.data.prompter import Prompter
@@ -32,7 +32,7 @@ class PromptSource:
         self.config = config
         self.problems = problems
         self.prompter = prompter
-        self.languages = self._languages()
+        self.languages = languages_asked(config.method, self.problems)
         self.bandit = LanguageBandit(self.languages, config.method.language_floor) if config.method.adaptive else None
         self.usable = self._usable(prompt_limit)
         count = config.train.questions_per_step
@@ -97,21 +97,6 @@ class PromptSource:
 
     def _usable(self, prompt_limit: int) -> np.ndarray:
         return np.array(self.prompter.usable(self.problems, [None, *self.languages], prompt_limit), np.int64)
-
-    def _languages(self) -> list[str]:
-        method = self.config.method
-        names = method.languages if method.constrained else []
-        codes = {language_tag(name) for name in names if name != OWN_LANGUAGE}
-        if OWN_LANGUAGE not in names:
-            return sorted(codes)
-        for problem in self.problems:
-            require(
-                problem.language is not None,
-                f"method.languages asks for the question's language, and {problem.place} has none. "
-                "Add a language column to the data.",
-            )
-            codes.add(str(problem.language))
-        return sorted(codes)
 
 
 @functools.lru_cache(maxsize=2)

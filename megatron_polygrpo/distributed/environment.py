@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from megatron_polygrpo.base.logs import NO_PROGRESS_BARS
 from megatron_polygrpo.config.settings import Config
 
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
@@ -26,7 +27,7 @@ def server_environment(given: Mapping[str, str]) -> dict[str, str]:
     """What a server inherits of the learner's environment."""
     learners = (*RANK_VARIABLES, "NVTE_", "CUDA_DEVICE_MAX_CONNECTIONS")
     inherited = {name: value for name, value in given.items() if not name.startswith(learners)}
-    return _without_expandable_segments(inherited)  # its memory saver refuses them
+    return NO_PROGRESS_BARS | _without_expandable_segments(inherited)  # its memory saver refuses them
 
 
 def _without_expandable_segments(environment: dict[str, str]) -> dict[str, str]:

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from megatron_polygrpo.base.attempt import note_failure
 from megatron_polygrpo.base.run_folder import RunFolder
 from megatron_polygrpo.base.stopwatch import Stopwatch
 from megatron_polygrpo.config.settings import Config
@@ -127,6 +128,7 @@ class Watchdog:
     def _end(self, reason: str) -> None:
         message = _last_words(reason)
         print(message, file=sys.stderr, flush=True)
+        note_failure(self.run, message.removeprefix("polygrpo: "))
         if "POLYGRPO_WORKER" in os.environ:  # rank 0 started this one, and is in no state to notice its end
             with suppress(OSError), Path(f"/proc/{os.getppid()}/fd/2").open("a") as terminal:
                 print(message, file=terminal)

@@ -10,7 +10,7 @@ from megatron_polygrpo.base.errors import UserError, require
 from megatron_polygrpo.base.files import read_json
 from megatron_polygrpo.base.hub import is_on_hub
 from megatron_polygrpo.base.run_folder import STAMP, RunFolder, step_of
-from megatron_polygrpo.config.reading import RECIPES
+from megatron_polygrpo.config.recipes import RECIPES
 from megatron_polygrpo.config.settings import ModelConfig
 from megatron_polygrpo.models.architecture import Architecture, read_architecture
 from megatron_polygrpo.models.manifest import MANIFEST, read_sound_manifest

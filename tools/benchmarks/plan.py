@@ -3,7 +3,8 @@
 import dataclasses
 
 from megatron_polygrpo.config.cards import CARDS
-from megatron_polygrpo.config.reading import RECIPES, apply_overrides
+from megatron_polygrpo.config.reading import apply_overrides
+from megatron_polygrpo.config.recipes import RECIPES
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.models.architecture import read_architecture
 from megatron_polygrpo.planning.memory import sampler_memory
