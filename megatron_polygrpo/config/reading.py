@@ -3,8 +3,10 @@
 import difflib
 import json
 import os
+import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -127,8 +129,14 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} cannot be a setting. Name a function as file.py:function.")
 
 
+@cache
+def _blank_tree() -> bytes:
+    """Building it takes most of the time of reading a config, and a sweep reads hundreds."""
+    return pickle.dumps(OmegaConf.structured(Config))
+
+
 def _apply(config: Config, given: Sequence[tuple[str, Any]]) -> Config:
-    tree = OmegaConf.structured(Config)
+    tree = pickle.loads(_blank_tree())
     defaults = setting_values(Config())
     for key, value in setting_values(config).items():
         if value != defaults[key]:

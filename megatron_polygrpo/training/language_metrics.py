@@ -38,6 +38,9 @@ def language_metrics(groups: Sequence[Group]) -> dict[str, float]:
 def _rate(
     responses: Sequence[Response], verdict: Callable[[Response], bool | None], fewest: int = FEWEST_JUDGED
 ) -> float | None:
+    """Where most responses are bare sums, the few with words are no fair sample, however large the step."""
+    if 2 * sum(bool(response.written_in) for response in responses) < len(responses):
+        return None
     judged = [(value, response) for response in responses if (value := verdict(response)) is not None]
     with_words = sum(bool(response.written_in) for _, response in judged)
     return fmean(value for value, _ in judged) if with_words >= fewest else None

@@ -102,6 +102,8 @@ def test_a_rate_that_rests_on_a_few_responses_with_words_is_unmeasured():
         }
 
     assert rates(*[("de", ENGLISH)] * 3, *[("de", "1 + 1 = 2")] * 29) == {"unmeasured": 29 / 32}
+    assert rates(*[("de", ENGLISH)] * 12, *[("de", "1 + 1 = 2")] * 20) == {"unmeasured": 20 / 32}
+    assert rates(*[("de", ENGLISH)] * 3) == {"unmeasured": 0}
     found = rates(*[("de", GERMAN)] * 8, ("fr", ENGLISH), ("fr", "1"), ("en", ENGLISH))
     assert (found["as_asked"], found["as_asked/de"]) == (0.9, 1) and "as_asked/fr" not in found
 
