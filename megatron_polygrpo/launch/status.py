@@ -59,7 +59,9 @@ def run_status(run: RunFolder, jobs: dict[str, Job] | None, has_work_left: bool 
     recent = _recent_steps(run)
     step = recent[0]["step"] if recent else 0
     steps = attempt.get("steps") or _recorded_steps(run, step)
-    is_trained = step == steps == run.exported_step()
+    is_trained = steps == run.exported_step()
+    if is_trained and not is_alive:
+        step = run.exported_step()  # an attempt to train further may have left later steps, unsaved
     if is_alive:
         verdict = _while_alive(run, attempt, recent)
     elif is_trained and not has_work_left:
