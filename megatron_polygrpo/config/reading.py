@@ -275,6 +275,7 @@ def _assign(tree: DictConfig, key: str, value: Any) -> None:
     try:
         OmegaConf.update(tree, key, value, merge=False)
     except (OmegaConfBaseException, ValueError) as error:
+        require(value is not None, f"{key} cannot be empty or null. Give it a value, or leave it out.")
         raise UserError(f"{key}: {first_line(error)}") from None
 
 

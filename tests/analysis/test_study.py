@@ -50,7 +50,7 @@ def test_a_study_stops_here_and_ends_as_a_slurm_array_that_times_out_while_evalu
     assert questions["polygrpo", 0] == questions["grpo-english", 0] != questions["polygrpo", 1]
     assert {row["language"] for row in rollouts["grpo-english", 1]} == {"en"}
     sampled = sum(len(row["response_ids"]) for seed in (0, 1) for row in rollouts["polygrpo", seed])
-    assert printed.splitlines()[3].split()[2::4] == ["polygrpo", f"{round(sampled / 2)}"]
+    assert re.search(rf"(?m)^mgsm +en +polygrpo .* {round(sampled / 2)}$", printed), printed
     forked.polygrpo("report", folder)
     assert "grpo-english, seed-0, step 1" in (folder / "report.html").read_text()
 

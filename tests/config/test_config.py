@@ -97,6 +97,7 @@ def tenfold(repeat):
         ("train:\n\tsteps: 3\n", "line 2"),
         ("train: {steps: 3}\ntrain: {lr: 1}\n", "duplicate key"),
         ("- a\n", "not a list"),
+        ("train:\n  lr:\n", "train.lr cannot be empty"),
         ("extends: bad.yaml\n", "extends itself"),
         ("run: {dir: '${oc.env:NO_SUCH_VARIABLE}'}\n", "NO_SUCH_VARIABLE"),
         ("a: " + "[" * 5000 + "]" * 5000, "bad.yaml"),
@@ -107,7 +108,7 @@ def tenfold(repeat):
         (tenfold(lambda name: [name] * 10), "expand to over"),
         (tenfold(lambda name: name * 1000), "over 200 interpolations"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(text)
