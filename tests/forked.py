@@ -31,6 +31,19 @@ def _run(arguments, output, folder, variables, prelude):
 def start(output, *arguments, prelude=""):
     """`prelude` is Python that injects a fault."""
     process = CONTEXT.Process(target=_run, args=([*map(str, arguments)], output, Path.cwd(), dict(os.environ), prelude))
+    return _started(process)
+
+
+def _call(function, arguments, variables):
+    os.environ.update(variables)
+    function(*arguments)
+
+
+def call(function, *arguments, variables):
+    return _started(CONTEXT.Process(target=_call, args=(function, arguments, variables)))
+
+
+def _started(process):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # for the server, which the first start makes
         process.start()

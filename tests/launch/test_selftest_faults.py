@@ -22,7 +22,7 @@ FAULTS = {
     "learner-omits-the-temperature": (
         [],
         "from megatron_polygrpo.learner.head import Head; real = Head.__call__\n"
-        "Head.__call__ = lambda *given: real(*given[:4], 1.0, *given[5:])",
+        "Head.__call__ = lambda *given, **named: real(*given[:4], 1.0, *given[5:], **named)",
         "Training",
     ),
     "weights-never-published": (
@@ -73,15 +73,12 @@ def test_its_verdict(fault, seed, tmp_path, monkeypatch, capsys):
         assert micro_batches > 1 and steps[0]["tokens/sampled"] / micro_batches > HEAD_CHUNK_TOKENS["cuda"]
 
 
-@pytest.mark.parametrize("recipe", ["qwen2.5-0.5b", "qwen2.5-72b", "qwen3-4b", "llama-3-8b"])
+@pytest.mark.parametrize("recipe", ["qwen2.5-0.5b", "qwen2.5-72b", "qwen3-4b", "llama-3-8b", "gemma-3-27b"])
 def test_its_model_takes_the_real_ones_kernels(recipe):
     config = load_config(recipe, [])
     real, tp = find_architecture(config.model), config.parallel.tp
     toy = toy_shape(real, tp, config.parallel.pp)
-    assert (toy["model_type"], toy["head_dim"], toy["tie_word_embeddings"]) == (
-        real.model_type,
-        real.head_dim,
-        real.tied,
-    )
+    assert (toy["model_type"], toy["head_dim"]) == (real.model_type, real.head_dim)
+    assert toy.get("tie_word_embeddings", real.tied) == real.tied
     assert toy["num_attention_heads"] // toy["num_key_value_heads"] == real.heads // real.kv_heads
     assert toy["intermediate_size"] // tp > 1024

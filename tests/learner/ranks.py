@@ -19,6 +19,7 @@ from megatron_polygrpo.models.lora import FreshAdapters, round_merged
 from megatron_polygrpo.models.pieces import Box, pieces
 from megatron_polygrpo.models.sources import open_weights
 from megatron_polygrpo.models.weight_map import trained_weights, weight_map
+from tests import forked
 
 
 def run_cases(cases, folder):
@@ -27,12 +28,15 @@ def run_cases(cases, folder):
     world, store = next(iter(cases.values()))["config"].parallel.ranks, listening_store(LOOPBACK)
     env = os.environ | {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(store.port), "WORLD_SIZE": str(world)}
     env |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    command, root = [sys.executable, "-m", "tests.learner.ranks", folder], Path(__file__).parents[2]
-    ranks = [
-        subprocess.Popen(command, env=env | {"RANK": str(n), "LOCAL_RANK": str(n)}, cwd=root) for n in range(world)
-    ]
+    variables = [env | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(world)]
+    on_cpu = next(iter(cases.values()))["config"].run.device == "cpu"
+    if on_cpu:
+        ranks = [forked.call(main, folder, variables=each) for each in variables]
+    else:
+        command, root = [sys.executable, "-m", "tests.learner.ranks", folder], Path(__file__).parents[2]
+        ranks = [subprocess.Popen(command, env=each, cwd=root) for each in variables]
     try:
-        assert [rank.wait(600) for rank in ranks] == [0] * world
+        assert [rank.join(600) or rank.exitcode if on_cpu else rank.wait(600) for rank in ranks] == [0] * world
     finally:
         for rank in ranks:
             rank.kill()
@@ -165,8 +169,7 @@ def run_case(config, policy, original, samples, steps, cuts, masks=None):
     return seen
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
+def main(folder):
     cases = pickle.loads((folder / "cases.pkl").read_bytes())
     first = next(iter(cases.values()))["config"]
     runtime.prepare(first.run.device, first.train)
@@ -176,3 +179,7 @@ if __name__ == "__main__":
         torch.save(seen, folder / "seen.pt")
     dist.barrier()
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -106,9 +106,12 @@ FEW = {
 ALONE = {name for name in MAIN if "gspo" in name and name != "llama-untied-gspo"}
 ALONE |= {"llama-untied-grpo", "qwen3-dapo", "mistral-cispo-cosine", "constant-divisor-linear", "other-cap-and-adam"}
 ALONE |= {"fewer-kv-heads-than-server-ranks", "sft-lora", *(name for name in CASES if "within-language" in name)}
-ALONE |= {*tiny.RELATIVES, "gemma-lora-recompute"}
+ALONE |= {*tiny.RELATIVES, "gemma-lora-recompute", "long-positions-llama3-rope"}
+# These concern how samples are weighed, and so only how they are shared out.
+WEIGHING = {"token-mean-streamed", "reference-on-a-share", *(name for name in CASES if "tied-group-weighted" in name)}
+LEFT_OUT = {"alone": set(), "dp2": ALONE, "tp2": ALONE | WEIGHING, "pp2": ALONE | WEIGHING - {"reference-on-a-share"}}
 RUNS = {
-    name: (layout, [case for case in CASES if name == "alone" or case not in ALONE]) for name, layout in LAYOUTS.items()
+    name: (layout, [case for case in CASES if case not in LEFT_OUT[name]]) for name, layout in LAYOUTS.items()
 } | FEW
 
 

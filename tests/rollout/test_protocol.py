@@ -350,7 +350,9 @@ def test_asking_after_its_health_makes_a_sleeping_server_generate_nothing(server
 
 def test_a_learner_that_omits_the_temperature_is_stopped_at_start_up_and_before_an_update(rig, monkeypatch):
     head = type(rig.learner.head).__call__
-    monkeypatch.setattr(type(rig.learner.head), "__call__", lambda *given: head(*given[:4], 1.0, *given[5:]))
+    monkeypatch.setattr(
+        type(rig.learner.head), "__call__", lambda *given, **named: head(*given[:4], 1.0, *given[5:], **named)
+    )
     with pytest.raises(RunError, match="fp32 explains at most"):
         rig.weight_sync.verify_weight_sync("untempered")
     before = rig.state.gather("model.norm.weight").clone()
