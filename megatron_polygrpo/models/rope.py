@@ -33,7 +33,7 @@ class Rope(NamedTuple):
 def positive(values: HfConfig, name: str, default: float | None = None, kind: Any = int | float) -> Any:
     """A number of config.json's. `default` is what a null means."""
     value = default if values.get(name) is None else values[name]
-    require(isinstance(value, kind) and value > 0, f"{name} is missing, or is not a positive number.")
+    require(isinstance(value, kind) and 0 < value < math.inf, f"{name} is missing, or is not a positive number.")
     return value
 
 
