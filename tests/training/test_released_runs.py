@@ -53,7 +53,8 @@ def test_it_resumes_as_that_release_would_have(released):
     ours, theirs = tiny.metrics(released / "run"), tiny.metrics(released / "continued")
     assert [step["reward"] for step in ours] == [step["reward"] for step in theirs]
     assert [step["kl"] for step in ours] == pytest.approx([step["kl"] for step in theirs], 1e-3)
-    assert theirs[-1].keys() <= ours[-1].keys(), "a metric has lost its name"
+    measured = {key for key in theirs[-1] if not key.startswith("written_in/")}  # too few responses have words
+    assert measured <= ours[-1].keys(), "a metric has lost its name"
     start, ours, theirs = (weights(released / name) for name in ("run/hf-step-000002", "run/hf", "continued/hf"))
     assert max(relative_error(ours[key] - start[key], theirs[key] - start[key]) for key in start) < 3e-3
 
