@@ -19,6 +19,7 @@ from matplotlib.patheffects import Normal
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
+from megatron_polygrpo.analysis.history import spread
 from megatron_polygrpo.analysis.looks import Look, nth_look
 from megatron_polygrpo.evaluation.fonts import EM, advance, families
 from megatron_polygrpo.evaluation.statistics import Estimate
@@ -30,6 +31,7 @@ _LABEL_WIDTH = 34  # characters
 _MOST_RAW = 100  # a curve of more points is smoothed
 _WINDOWS = 40  # the smoothing window is this share of the points
 _MOST_DRAWN = 400  # points of one curve
+_MOST_DRAWN_IN_GREY = 40
 _MARKERS_A_CURVE = 8
 _GREY = "#b8b8b8"
 # The browser sets the text, in its own fonts, and a $ in a name is only a $.
@@ -64,7 +66,7 @@ def curves(title: str, quantity: str, series: Mapping[str, pd.DataFrame], looks:
         frame = _smoothed(raw, window)
         mean = frame.mean(axis=1)
         if label not in looks:
-            others.append(np.column_stack([mean.index, mean]))
+            others.append(np.column_stack([mean.index, mean])[spread(range(len(mean)), _MOST_DRAWN_IN_GREY)])
             continue
         look = looks[label]
         style = {"color": look.colour, "dashes": look.dashes, "marker": look.marker, "markersize": 3.5}
@@ -160,7 +162,7 @@ def _smoothed(frame: pd.DataFrame, window: int) -> pd.DataFrame:
     if len(frame) <= _MOST_RAW:  # a short run beside a long one
         return frame
     means = frame.rolling(window, center=True, min_periods=1).mean().where(frame.notna())
-    return means.iloc[np.unique(np.linspace(0, len(means) - 1, _MOST_DRAWN).round().astype(int))]
+    return means.iloc[spread(range(len(means)), _MOST_DRAWN)]
 
 
 def _steps_label(window: int) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -92,6 +93,11 @@ def _problems(strata: Strata) -> float:
     return 1 / sum(weight**2 / len(scores) for weight, scores in strata)
 
 
+@lru_cache(maxsize=1)  # every language and model of a benchmark needs the same, and drawing them is most of a test
+def _random_swaps(problems: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(2, size=(2**_SWAPS_ENUMERATED, problems), dtype=bool)
+
+
 def _swapped_means(strata: Strata) -> np.ndarray:
     """For each way of swapping, the mean difference of the problems swapped; NaN where none is.
 
@@ -100,7 +106,7 @@ def _swapped_means(strata: Strata) -> np.ndarray:
     changes = np.concatenate([scores for _, scores in strata])
     weights = np.concatenate([np.full(len(scores), weight / len(scores)) for weight, scores in strata])
     ways = np.arange(2**_SWAPS_ENUMERATED)
-    swaps = np.random.default_rng(0).integers(2, size=(len(ways), len(changes)), dtype=bool)
+    swaps = _random_swaps(len(changes)).copy()
     for bit, problem in enumerate(np.flatnonzero(changes)[:_SWAPS_ENUMERATED]):
         swaps[:, problem] = (ways >> bit) & 1
     swaps[0] = False  # what was observed
