@@ -6,7 +6,7 @@ import math
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -69,7 +69,7 @@ def curves(title: str, quantity: str, series: Mapping[str, pd.DataFrame], looks:
             others.append(np.column_stack([mean.index, mean])[spread(range(len(mean)), _MOST_DRAWN_IN_GREY)])
             continue
         look = looks[label]
-        style = {"color": look.colour, "dashes": look.dashes, "marker": look.marker, "markersize": 3.5}
+        style: dict[str, Any] = {"color": look.colour, "dashes": look.dashes, "marker": look.marker, "markersize": 3.5}
         every = math.ceil(len(frame) / _MARKERS_A_CURVE) if len(frame) > 3 * _MARKERS_A_CURVE else 1
         first = len(legend) * every // len(looks) % every  # so that markers do not hide each other
         (legend[label],) = axes.plot(mean, linewidth=1.2, markevery=(first, every), **style)
