@@ -51,7 +51,7 @@ class Comparison:
         tables = []
         for place, other in enumerate(others, 1):
             name = "comparison" if place == 1 else f"comparison-{place}"
-            table = _paired_table(name, f"A is {self.names[0]}; B is {self.names[place]}", base, other)
+            table = _paired_table(name, f"A is {self._with_step(0)}; B is {self._with_step(place)}", base, other)
             tables.append(table._replace(note=f"A: {self.sources[0]}\nB: {self.sources[place]}\n{table.note}"))
         tables += results_tables([(name, [scores]) for name, scores in zip(self.names, self.evaluations, strict=True)])
         return marked_unlike(tables, self.unlike)
@@ -73,6 +73,12 @@ class Comparison:
                 title = f"{benchmark}: gain in {measure} accuracy"
                 tables.append(Table(f"gains-{benchmark}-{measure}", title, rows, note))
         return marked_unlike(tables, self.unlike)
+
+    def _with_step(self, place: int) -> str:
+        """A run stands for its newest model, and the reader should see which that was."""
+        name = self.names[place]
+        _, has_step, step = self.evaluations[place].record["model"].rpartition(" at step ")
+        return f"{name} at step {step}" if has_step and f"step {step}" not in name else name
 
 
 def results_tables(models: Models) -> list[Table]:

@@ -80,6 +80,9 @@ def curves(title: str, quantity: str, series: Mapping[str, pd.DataFrame], looks:
     if others:
         lines = LineCollection(others, colors=_GREY, linewidths=0.5, zorder=0)
         legend[f"{len(others)} others"] = axes.add_collection(lines)
+    if quantity.endswith("(%)"):  # a flat line would get ticks below 0 or above 100
+        low, high = axes.get_ylim()
+        axes.set(ylim=(max(low - 0.5, -0.9), min(high + 0.5, 100.9)))
     return _finish(title, axes, legend)
 
 
@@ -175,7 +178,7 @@ def _folded(label: str, width: int) -> str:
 
 def _axes(along: str, quantity: str, size: tuple[float, float] = _SIZE) -> Axes:
     axes = Figure(size, layout="constrained").add_subplot(xlabel=along, ylabel=textwrap.fill(quantity, _LABEL_WIDTH))
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
     return axes
 

@@ -50,7 +50,7 @@ def setup_facts(settings: Row, varied: Sequence[str] = ()) -> Facts:
 def progress_facts(run: RunFolder, metrics: pd.DataFrame) -> Facts:
     step = int(metrics.index.max())
     state = "finished" if run.exported_step() == step else "not finished"
-    facts = {"Trained": f"{step:,} steps, {state}"}
+    facts = {"Trained": f"To step {step:,}, {state}"}
     if "seconds/step" in metrics:
         facts["Trained"] += f". The steps took {_duration(metrics['seconds/step'].sum())}."
     if "skipped_updates" in metrics and (skipped := int(metrics["skipped_updates"].sum())):

@@ -133,7 +133,7 @@ def test_plots_fill_the_page_and_each_is_a_pdf_with_its_unit(page, report):
 def test_it_opens_with_what_was_run_and_how_it_came_out(page, report):
     summary = page.locator("section").first
     assert summary.locator("dd").all_inner_texts()[:3] == [
-        *(MARKUP[1], "2e-06", "700 steps, not finished. The steps took 7.8 hours.")
+        *(MARKUP[1], "2e-06", "To step 700, not finished. The steps took 7.8 hours.")
     ]
     rows = [line.split("\t")[-3:] for line in summary.locator("tr").all_inner_texts()]
     assert ["held-out lenient accuracy (%)", "25.0", "100.0"] in rows and [
