@@ -9,3 +9,4 @@ runtime.prepare("cpu", None)
 for module in ("training.loop", "launch.train", "evaluation.standalone", "evaluation.benchmark_tables"):
     importlib.import_module(f"megatron_polygrpo.{module}")
 importlib.import_module("transformers.models.qwen2.modeling_qwen2")
+importlib.import_module("tests.bf16_products").install()
