@@ -33,7 +33,8 @@ def pytest_collection_modifyitems(items):
         "test_parity",
         "test_resume",
         "test_protocol",
-        "test_selftest",
+        "test_benchmarks",
+        "test_mishaps",
         "test_study",
     )
     items.sort(key=lambda item: longest.index(item.path.stem) if item.path.stem in longest else len(longest))

@@ -119,5 +119,7 @@ def _rotary_embedding(rope: Rope, arch: Architecture, on_gpu: bool) -> RotaryEmb
 
         shape = {"head_dim": arch.head_dim, "max_position_embeddings": arch.max_positions}
         config = LlamaConfig.from_dict(shape | {"rope_parameters": rope.hf_parameters})
-        embedding.inv_freq, _ = ROPE_INIT_FUNCTIONS[rope.kind](config, embedding.inv_freq.device)
+        with torch.device("cpu"):
+            frequencies, _ = ROPE_INIT_FUNCTIONS[rope.kind](config)
+        embedding.inv_freq = frequencies.to(embedding.inv_freq.device)
     return embedding

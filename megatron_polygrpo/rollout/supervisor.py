@@ -33,6 +33,8 @@ from megatron_polygrpo.rollout.sglang_install import inspect_sglang
 
 # A second attempt gets new ports, in case another job took one between our look and the server's bind.
 ATTEMPTS = 2
+# SGLang refuses an input that comes this near the end of its context, as a response that is continued may.
+SPARE_CONTEXT = 6
 
 
 def read_address(run: RunFolder, replica: int) -> Address | None:
@@ -49,7 +51,7 @@ def read_address(run: RunFolder, replica: int) -> Address | None:
 def server_arguments(config: Config, model: Model, first_gpu: int, gpu_bytes: int) -> list[str]:
     rollout, on_gpu = config.rollout, config.run.device == "cuda"
     longest = max(rollout.max_new_tokens, config.eval.max_new_tokens if config.eval.every else 0)
-    context = min(prompt_limit(config, model.arch) + longest + 2, model.arch.max_positions)
+    context = min(prompt_limit(config, model.arch) + longest + 2, model.arch.max_positions) + SPARE_CONTEXT
     at_once = concurrency(config)
     options = {
         "model-path": model.config_folder,
@@ -175,6 +177,7 @@ class ServerSupervisor:
         return inherited | {
             "PATH": f"{tools}{os.pathsep}{os.environ.get('PATH', '')}",
             "POLYGRPO_SERVER_KEY": key,
+            "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # by SPARE_CONTEXT, which is never used
             "POLYGRPO_MODEL": json.dumps(model),  # SGLang then imports this one model, and not its hundreds
             "SGLANG_USE_CPU_ENGINE": "1" if self.config.run.device == "cpu" else "0",
             "SGLANG_HOST_IP": self.host,  # else it finds its address by connecting to a public one

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from megatron_polygrpo.base.logs import NO_PROGRESS_BARS
 from megatron_polygrpo.config.reading import apply_overrides
 from megatron_polygrpo.config.settings import Config
 from megatron_polygrpo.distributed.environment import learner_environment, server_environment
@@ -15,7 +16,7 @@ def test_a_server_gets_none_of_the_learners_cuda_settings():
     learner = learner_environment(apply_overrides(Config(), ["rollout.placement=separate"]), GIVEN | {"RANK": "0"})
     assert learner["CUDA_DEVICE_MAX_CONNECTIONS"] == "1" and learner.items() >= GIVEN.items()
     cleaned = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64", "NCCL_CUMEM_ENABLE": "0", "TORCH_DIST_USE_NCCL2": "0"}
-    assert server_environment(learner) == GIVEN | cleaned
+    assert server_environment(learner) == GIVEN | cleaned | NO_PROGRESS_BARS
 
 
 def test_a_learner_that_shares_its_gpu_has_no_expandable_segments():

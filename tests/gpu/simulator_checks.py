@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 MIB = 1 << 20
@@ -138,7 +139,8 @@ def causal_attention(*inputs):
 
 
 def flash_attention(inputs, ends, longest=26):
-    return varlen_attn(*inputs, ends, ends, longest, longest, window_size=(-1, 0), enable_gqa=True)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # on an H100, torch would choose cuDNN's
+        return varlen_attn(*inputs, ends, ends, longest, longest, window_size=(-1, 0), enable_gqa=True)
 
 
 def test_flash_attention_is_right_and_keeps_its_preconditions():
@@ -197,9 +199,10 @@ def test_a_frozen_layer_gives_its_norm_and_fp8_needs_hopper_and_alignment(recipe
         return
     normed = F.rms_norm(inputs.float(), [256], eps=layer.eps).bfloat16()
     assert_same_function(run(inputs), torch.cat([F.linear(normed, layer.weight), normed], 1), [inputs])
-    if recipe:
-        with pytest.raises((AssertionError, ValueError), match="divisible by 8"):
+    if recipe == "Float8BlockScaling":
+        with pytest.raises(RuntimeError, match="multiple of 8"):
             run(inputs[:47])
+    if recipe:
         with pytest.raises(RuntimeError, match="multiple of 16"):  # the weight's gradient sums over the rows
             layer.requires_grad_(True)
             run(inputs[:40]).sum().backward()

@@ -15,12 +15,14 @@ def selftest(folder, simulated, *settings):
     assert "torch 2." in output and not list((folder / "runs").iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.gpu(count=2)
 def test_a_rank_with_no_server_on_its_gpu_leaks_nothing(tmp_path, simulated):
     """The server asks for most of the card, so the optimizer and the reference leave it at each step too."""
     selftest(tmp_path, simulated, "parallel.dp=2", "rollout.replicas=1", "rollout.memory_fraction=0.9")
 
 
-@pytest.mark.gpu(card="h100", only="real")
+@pytest.mark.slow
+@pytest.mark.gpu(card="h100")
 def test_fp8_on_a_shared_card(tmp_path, simulated):
     selftest(tmp_path, simulated, "train.precision=fp8", "rollout.memory_fraction=0.9")

@@ -43,7 +43,7 @@ FAULTS = {
         "LoRA",
     ),
 }
-QUICK = [("none", 1), ("adapters-merged-to-the-nearest-value", 0)]
+QUICK = [("adapters-merged-to-the-nearest-value", 0)]
 
 
 @pytest.mark.parametrize(

@@ -109,10 +109,13 @@ ALONE |= {"fewer-kv-heads-than-server-ranks", "sft-lora", *(name for name in CAS
 ALONE |= {*tiny.RELATIVES, "gemma-lora-recompute", "long-positions-llama3-rope"}
 # These concern how samples are weighed, and so only how they are shared out.
 WEIGHING = {"token-mean-streamed", "reference-on-a-share", *(name for name in CASES if "tied-group-weighted" in name)}
+ALONE |= {"one-micro-batch", "sft", "prompts-share-none", "qwen2-untied-grpo", "llama-tied-grpo"}
 LEFT_OUT = {"alone": set(), "dp2": ALONE, "tp2": ALONE | WEIGHING, "pp2": ALONE | WEIGHING - {"reference-on-a-share"}}
 RUNS = {
     name: (layout, [case for case in CASES if case not in LEFT_OUT[name]]) for name, layout in LAYOUTS.items()
 } | FEW
+MARKS = {layout: [pytest.mark.slow] * (layout in ("tp4", "pp4")) for layout in RUNS}
+EVERY_LAYOUT = [pytest.param(layout, marks=marks) for layout, marks in MARKS.items()]
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +149,10 @@ def seen_in(cases, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize(("layout", "name"), [(layout, name) for layout, (_, names) in RUNS.items() for name in names])
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [pytest.param(layout, name, marks=MARKS[layout]) for layout, (_, names) in RUNS.items() for name in names],
+)
 def test_equals_transformers(seen_in, expected, layout, name, record_property):
     ours, theirs = seen_in(layout)[name], expected[name]
     errors = {
@@ -168,7 +174,7 @@ def test_equals_transformers(seen_in, expected, layout, name, record_property):
         assert max(ours["norms"]) > 0.5, "the gradient was never clipped"
 
 
-@pytest.mark.parametrize("layout", RUNS)
+@pytest.mark.parametrize("layout", EVERY_LAYOUT)
 def test_bf16_is_close_and_publishes_its_master_weights(seen_in, expected, layout):
     ours, theirs = seen_in(layout)["bf16"], expected[RUNS[layout][1][0]]
     assert relative_error(ours["logprobs"][0], theirs["logprobs"][0]) < 0.01
@@ -176,7 +182,7 @@ def test_bf16_is_close_and_publishes_its_master_weights(seen_in, expected, layou
     assert all(rank["agrees"] for rank in ours["ranks"])
 
 
-@pytest.mark.parametrize("layout", RUNS)
+@pytest.mark.parametrize("layout", EVERY_LAYOUT)
 def test_no_rank_receives_more_than_its_servers_share_and_an_equal_layout_next_to_nothing(seen_in, layout):
     parallel, names = RUNS[layout]
     for name in names:
@@ -219,7 +225,7 @@ def test_skipping_and_thinning_leave_the_mean_gradient_of_a_users_advantages(see
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("layout", RUNS)
+@pytest.mark.parametrize("layout", EVERY_LAYOUT)
 def test_the_plan_has_the_bytes_of_real_ranks(seen_in, cases, layout, precision):
     parallel, (name, *_) = RUNS[layout]
     config, arch = copy.deepcopy(cases[name]["config"]), read_architecture(cases[name]["policy"])

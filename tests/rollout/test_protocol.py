@@ -219,7 +219,7 @@ def test_the_language_that_ran_longest_starts_first_and_responses_keep_their_pla
     real, started = client.generate, []
 
     async def watch(prompts, *rest):
-        started.append([languages[prompt.tobytes()] for prompt in prompts])
+        started.append([languages[prompt.tokens.tobytes()] for prompt in prompts])
         return await real(prompts, *rest)
 
     monkeypatch.setattr(client, "generate", watch)

@@ -55,7 +55,7 @@ def test_a_replacement_beside_the_learner_gets_the_planned_cache(tmp_path):
     assert cache == pytest.approx(planned.kv_cache, rel=1e-3)
     free = planned.weights + planned.kv_cache + SAMPLER_OVERHEAD  # all that the sleeping learner leaves
     assert float(options["--mem-fraction-static"]) * free - planned.weights >= cache
-    server = SimpleNamespace(config=config, python=sys.executable, host="127.0.0.1")
+    server = SimpleNamespace(config=config, arch=model.arch, python=sys.executable, host="127.0.0.1")
     environment = supervisor.ServerSupervisor._environment(server, "key", str(tmp_path))
     assert environment["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] == "0"
 

@@ -229,9 +229,10 @@ class Researcher:
             if (folder / "evaluation.json").exists() and (
                 record := json.loads((folder / "evaluation.json").read_text())
             )["finished"]:
+                _, step, *way = folder.name.split("-")  # how it was sampled, if not as the run's config says
                 found = (record["identity"], digest([folder / "responses.jsonl"]))
-                assert self.answers.setdefault(self.history(int(folder.name[5:])), found) == found, folder
-                assert [identity for identity, _ in self.answers.values()].count(found[0]) == 1, folder
+                assert self.answers.setdefault((self.history(int(step)), *way), found) == found, folder
+                assert len({key[0] for key, (identity, _) in self.answers.items() if identity == found[0]}) == 1, folder
         present = {digest(folder.glob("*.safetensors")) for folder in self.run.rglob("hf*")}
         present |= {digest([path]) for path in self.run.rglob("rollouts/step-*.jsonl")}
         assert self.finished <= present, "an export or a step's rollouts is lost"

@@ -90,7 +90,7 @@ def test_resuming_under_other_layouts_equals_it_to_rounding(unbroken, toy, tmp_p
     """Each leg reads what another layout wrote, and a larger train.steps just continues."""
     run = killed_after(unbroken, 2, tmp_path / "run")
     for steps, layout in [(3, ["parallel.tp=2"]), (5, ["parallel.dp=3"]), (6, ["parallel.pp=2"]), (7, [])]:
-        tiny.polygrpo("train", toy, f"run.dir={run}", *SETTINGS, f"train.steps={steps}", *layout)
+        forked.polygrpo("train", toy, f"run.dir={run}", *SETTINGS, f"train.steps={steps}", *layout)
     assert [step["reward"] for step in figures(run)] == [step["reward"] for step in figures(unbroken)]
     assert [step["kl"] for step in figures(run)] == pytest.approx([step["kl"] for step in figures(unbroken)], 1e-3)
     ours, theirs, start = weights(run / "hf"), weights(unbroken / "hf"), weights(toy.parent / "model")
@@ -122,20 +122,25 @@ def test_periodic_evaluation_joins_the_metrics_and_is_made_up_for_after_a_kill(t
     assert tiny.metrics(tmp_path)[1] == second
 
 
-def test_signals_save_and_leave_no_process(toy, tmp_path):
+@pytest.mark.parametrize(
+    ("number", "status"),
+    [
+        (signal.SIGTERM, 75),
+        pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow),
+    ],
+)
+def test_signals_save_and_leave_no_process(toy, tmp_path, number, status):
     run, log = tmp_path / "run", tmp_path / "log"
     arguments = ["train", toy, f"run.dir={run}", "train.steps=9999", "checkpoint.every=9999", "parallel.tp=2"]
     arguments += ["checkpoint.keep=1", "train.lr=1e-5"]
-    for number, status in [(signal.SIGTERM, 75), (signal.SIGINT, 130), (signal.SIGKILL, -9)]:
-        before = len(tiny.metrics(run))
-        with running(log, *arguments, start_new_session=True) as process:
-            tiny.wait_until(lambda: len(tiny.metrics(run)) > before + 1, process)  # noqa: B023
-            if number == signal.SIGTERM:
-                assert "Another run is using" in tiny.polygrpo(*arguments, status=2).stderr
-            os.killpg(process.pid, number)  # as a terminal does
-        assert process.returncode == status
-        if number != signal.SIGKILL:
-            assert [path.name for path in (run / "checkpoints").iterdir()] == [f"step-{len(tiny.metrics(run)):06}"]
+    with running(log, *arguments, start_new_session=True) as process:
+        tiny.wait_until(lambda: len(tiny.metrics(run)) > 1, process)
+        assert "Another run is using" in forked.polygrpo(*arguments, status=2)
+        os.killpg(process.pid, number)  # as a terminal does
+    assert process.returncode == status
+    if number != signal.SIGKILL:
+        assert [path.name for path in (run / "checkpoints").iterdir()] == [f"step-{len(tiny.metrics(run)):06}"]
     assert "Traceback" not in log.read_text()
 
 

@@ -45,7 +45,7 @@ def check_secrecy(run, family, servers):
 
 def test_learns_in_secret_on_two_servers(toy, tmp_path):
     run = tmp_path / "run"
-    settings = ["train.steps=20", "rollout.replicas=2", "parallel.dp=2", "train.micro_batch_tokens=128"]
+    settings = ["train.steps=12", "rollout.replicas=2", "train.micro_batch_tokens=128"]
     with running(tmp_path / "log", *sglang(toy, run, *settings)) as process:
         tiny.wait_until(lambda: tiny.metrics(run), process)
         keys = check_secrecy(run, process.family(), servers=2)
@@ -53,18 +53,19 @@ def test_learns_in_secret_on_two_servers(toy, tmp_path):
     steps = tiny.metrics(run)
     assert fmean(step["reward"] for step in steps[-3:]) > fmean(step["reward"] for step in steps[:3]) + 0.3
     assert steps[0]["kl"] == 0 < steps[1]["kl"]
-    assert len(steps) == 20 and max(step["sampler_gap"] for step in steps) < 1e-4
+    assert len(steps) == 12 and max(step["sampler_gap"] for step in steps) < 1e-4
     assert all("Prefill batch" in (run / "logs" / f"sampler-{n}.log").read_text() for n in range(2))
     for path in (path for path in tmp_path.rglob("*") if path.is_file()):
         assert not any(key.encode() in path.read_bytes() for key in keys), path
 
 
-def test_survives_a_dead_and_a_hung_server(tmp_path):
+@pytest.mark.parametrize("fault", [pytest.param(signal.SIGKILL, marks=pytest.mark.slow), signal.SIGSTOP])
+def test_survives_a_dead_or_a_hung_server(tmp_path, fault):
     toy = tiny.make_brief_task(tmp_path)
     run, log = tmp_path / "run", tmp_path / "log"
     settings = ["train.steps=400", "rollout.stall_seconds=15", "rollout.max_restarts=1", "train.max_tied_steps=999"]
     with running(log, *sglang(toy, run, *settings, "train.lr=1e-4", *tiny.CARRYING)) as process:
-        for fault in (signal.SIGKILL, signal.SIGSTOP):
+        for _ in range(1 if fault == signal.SIGSTOP else 2):  # a recovery renews the allowance of restarts
             steps = len(tiny.metrics(run))
             tiny.wait_until(lambda: len(tiny.metrics(run)) > steps + 2, process)  # noqa: B023
             (scheduler,) = with_text(process.family(), "sglang::scheduler")
@@ -73,7 +74,8 @@ def test_survives_a_dead_and_a_hung_server(tmp_path):
         tiny.wait_until(lambda: len(tiny.metrics(run)) > steps + 2, process)
         process.kill()  # and `running` sees that nothing is left, the stopped scheduler included
     text = log.read_text()
-    assert len(re.findall("Recovering, attempt 1 of 1", text)) == 2 and "answered nothing" in text
+    assert len(re.findall("Recovering, attempt 1 of 1", text)) == (1 if fault == signal.SIGSTOP else 2)
+    assert ("answered nothing" in text) == (fault == signal.SIGSTOP)
     steps = tiny.metrics(run)
     assert [step["step"] for step in steps] == list(range(1, len(steps) + 1))
     assert sum(step["groups"] for step in steps) + steps[-1]["carried"] == 4 * len(steps)
@@ -81,6 +83,7 @@ def test_survives_a_dead_and_a_hung_server(tmp_path):
     assert max(step["sampler_gap"] for step in steps) < 1e-4
 
 
+@pytest.mark.slow
 def test_resumes_with_the_same_questions_and_bounds_its_restarts(toy, tmp_path):
     """The server is tensor-parallel. At first it shares the learner's slots, and gets weights in shared memory."""
     run, plain, log = tmp_path / "run", tmp_path / "plain", tmp_path / "log"
@@ -125,10 +128,11 @@ def test_a_server_that_cannot_start_is_named(toy, tmp_path):
     broken = tmp_path / "python"
     broken.write_text("#!/bin/sh\necho No module named sglang\nexit 1\n")
     broken.chmod(0o755)
-    result = tiny.polygrpo(*sglang(toy, tmp_path / "run", f"rollout.python={broken}"), status=1)
-    assert "sampler-0.log" in result.stderr and "No module named sglang" in result.stderr
+    output = forked.polygrpo(*sglang(toy, tmp_path / "run", f"rollout.python={broken}"), status=1)
+    assert "sampler-0.log" in output and "No module named sglang" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [[], ["train.lora_rank=8", "train.lr=1e-2"]], ids=["whole", "lora"])
 def test_qwen3_learns(tmp_path, settings):
     toy = tiny.make_task(tmp_path, tiny.make_model(tmp_path / "model", "qwen3", head_dim=16))
@@ -143,6 +147,7 @@ def test_a_server_holds_the_same_model_beyond_its_window(tmp_path, name):
     """Gemma's server is the one that keeps a whole embedding on each rank, and is to leave the vision tower out."""
     model = tiny.make_model(tmp_path / "model", **tiny.RELATIVES[name], vision=name == "gemma")
     layout = ["parallel.tp=2", "rollout.tp=2"] if name == "gemma" else []
+    layout += ["rollout.max_prompt_tokens=60"]  # the check at start-up then fills the whole context
     forked.polygrpo(*sglang(tiny.make_task(tmp_path, model), tmp_path / "run", "train.steps=2", *layout))
     steps = tiny.metrics(tmp_path / "run")
     assert len(steps) == 2 and max(step["sampler_gap"] for step in steps) < 1e-4

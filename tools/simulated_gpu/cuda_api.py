@@ -49,6 +49,9 @@ class Stream(nullcontext):
         super().__init__(self)
         self.device = torch_device(_index(device))
 
+    def is_capturing(self) -> bool:
+        return False
+
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
         event.record()
