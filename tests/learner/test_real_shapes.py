@@ -16,7 +16,7 @@ from megatron_polygrpo.planning.memory import learner_memory
 LAYOUTS = {"Qwen2.5-72B-Instruct": (8, 4, 0), "Qwen2.5-7B-Instruct": (2, 1, 32)}
 LAYOUTS |= {f"Qwen3-{size}": (2, 1, 0) for size in ("0.6B", "1.7B", "4B", "8B", "14B")} | {"Qwen3-32B": (8, 2, 16)}
 LAYOUTS = {f"Qwen/{name}": layout for name, layout in LAYOUTS.items()}
-LAYOUTS |= {"google/gemma-3-4b-it": (1, 1, 0), "google/gemma-3-27b-it": (8, 2, 0)}
+LAYOUTS |= {"google/gemma-3-4b-it": (1, 1, 0), "google/gemma-3-27b-it": (8, 1, 0)}
 
 
 def test_names_shapes_and_bytes_are_right():
