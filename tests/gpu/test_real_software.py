@@ -72,11 +72,14 @@ print(json.dumps(found))
 
 
 def real_parameters(doc):
-    """Each parameter's name and whether it has a default, from the line that pybind11 writes."""
+    """Each parameter's name, whether it is keyword-only, and whether it has a default, from the line that pybind11 writes."""
     listed = doc[doc.index("(") + 1 : doc.index(") -> ")]
     starts = list(re.finditer(r"(?:^|, )(\w+): ", listed))
     ends = [start.start() for start in starts[1:]] + [len(listed)] * bool(starts)
-    return [(start[1], " = " in listed[start.end() : end]) for start, end in zip(starts, ends, strict=True)]
+    return [
+        (start[1], "*" in listed[: start.start()], " = " in listed[start.end() : end])
+        for start, end in zip(starts, ends, strict=True)
+    ]
 
 
 @pytest.mark.slow
@@ -94,10 +97,13 @@ def test_each_stand_in_has_the_signature_of_the_real_binding():
     for name, parameters in stand_ins.items():
         theirs = real_parameters(real[name])
         fits = len(parameters) == len(theirs) and all(
-            kind == "POSITIONAL_OR_KEYWORD"
-            and (re.fullmatch(r"arg\d+", their_name) or our_name == their_name)
-            and our_default == their_default
-            for (our_name, kind, our_default), (their_name, their_default) in zip(parameters, theirs, strict=False)
+            # A stand-in may refuse a keyword that the real one takes, since that fails aloud.
+            (kind == "POSITIONAL_ONLY" or re.fullmatch(r"arg\d+", their_name) or our_name == their_name)
+            and not kind.startswith("VAR")
+            and (kind == "KEYWORD_ONLY", our_default) == (by_keyword, their_default)
+            for (our_name, kind, our_default), (their_name, by_keyword, their_default) in zip(
+                parameters, theirs, strict=False
+            )
         )
         if not fits:
             differences[name] = (parameters, theirs)

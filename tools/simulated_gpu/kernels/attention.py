@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from simulated_gpu.cards import CARD
-from simulated_gpu.kernels.launch import kernel, require
+from simulated_gpu.kernels.launch import kernel, require, takes
 from simulated_gpu.kernels.types import DType
 from simulated_gpu.packed_attention import PackedAttention
 
@@ -52,7 +52,7 @@ def _refusal(wanted: Any) -> str:
     return ""
 
 
-def get_fused_attn_backend(wanted: Any) -> tuple[NVTE_Fused_Attn_Backend, str]:
+def get_fused_attn_backend(wanted: Any, /) -> tuple[NVTE_Fused_Attn_Backend, str]:
     refusal, backends = _refusal(wanted), NVTE_Fused_Attn_Backend
     return backends.NVTE_No_Backend if refusal else backends.NVTE_F16_arbitrary_seqlen, refusal
 
@@ -73,6 +73,7 @@ def _attention(call: Forward | Backward) -> PackedAttention:
 
 
 @kernel
+@takes(Forward._fields)
 def fused_attn_fwd(*args: Any) -> list[Tensor]:
     output, normaliser = _attention(Forward(*args)).forward()
     random_state = torch.zeros(2, dtype=torch.int64)
@@ -80,6 +81,7 @@ def fused_attn_fwd(*args: Any) -> list[Tensor]:
 
 
 @kernel
+@takes(Backward._fields)
 def fused_attn_bwd(*args: Any) -> list[Tensor | None]:
     call = Backward(*args)
     return [*_attention(call).backward(call.grad, call.output, call.saved[0][..., 0]), None, None]

@@ -55,11 +55,13 @@ def generic_gemm(
     workspace_size: int,
     accumulate: bool,
     split_accumulator: bool,
-    *,
+    /,
     comm_overlap: Any = None,
+    comm_type: Any = None,
+    extra_output: Tensor | None = None,
+    bulk_overlap: bool = False,
     alpha: float = 1.0,
     beta: float | None = None,
-    **_: Any,
 ) -> tuple[Any, Tensor | None, None, None]:
     if gelu or comm_overlap is not None:
         raise NotImplementedError("The GEMM's stand-in fuses neither GELU nor communication.")

@@ -1,7 +1,8 @@
 """What every stand-in kernel shares."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature
 from typing import Any
 
 import torch
@@ -17,6 +18,16 @@ def require(condition: Any, message: str) -> None:
 def require_contiguous(*tensors: torch.Tensor) -> None:
     """The real kernel is given only an address and a shape, and would read the wrong values."""
     require(all(tensor.is_contiguous() for tensor in tensors), "a tensor is not contiguous")
+
+
+def takes(names: Sequence[str]) -> Callable[[Any], Any]:
+    """Declares what a function's `*args` are, so that they can be checked against the real binding's."""
+
+    def declare(function: Any) -> Any:
+        function.__signature__ = Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in names])
+        return function
+
+    return declare
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:

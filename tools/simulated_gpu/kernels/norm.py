@@ -13,7 +13,7 @@ __all__ = ["rmsnorm_bwd", "rmsnorm_fwd"]
 
 @kernel
 def rmsnorm_fwd(
-    inputs: Tensor, weight: Tensor, eps: float, out: Any, quantizer: Any, dtype: int, margin: int, zero_centred: bool
+    inputs: Tensor, weight: Tensor, eps: float, out: Any, quantizer: Any, dtype: int, margin: int, zero_centred: bool, /
 ) -> tuple[Any, None, Tensor]:
     require_contiguous(inputs, weight)
     require(weight.shape == inputs.shape[-1:], "the norm's weight does not match its input")

@@ -23,7 +23,7 @@ def _rows(lists: list[list[Tensor]]) -> list[tuple[Tensor, ...]]:
 
 @kernel
 def multi_tensor_l2norm(
-    chunk: int, overflow: Tensor, lists: list[list[Tensor]], per_tensor: bool = False
+    chunk: int, overflow: Tensor, lists: list[list[Tensor]], per_tensor: bool | None
 ) -> tuple[Tensor, Tensor]:
     # torch's own norm loses digits on long tensors, and its sum does not.
     squares = torch.stack([tensor.float().square().sum() for (tensor,) in _rows(lists)])

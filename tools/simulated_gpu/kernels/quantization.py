@@ -35,7 +35,9 @@ def _assemble(quantizer: Any, parts: dict[str, Tensor], shape: Any, dtype: torch
 
 
 @kernel
-def create_empty_quantized_tensor(quantizer: Any, shape: list[int], dtype: torch.dtype, *_: Any) -> Any:
+def create_empty_quantized_tensor(
+    quantizer: Any, shape: list[int], dtype: torch.dtype, device: Any, pin_memory: bool
+) -> Any:
     return _assemble(quantizer, quantizer.alloc_tensors(shape, device="cpu"), shape, dtype)
 
 
@@ -144,12 +146,12 @@ def quantize(tensor: Tensor, quantizer: Any, output: Any = None, noop: Tensor | 
 
 
 @kernel
-def dequantize(tensor: Any, dtype: int) -> Tensor:
+def dequantize(tensor: Any, dtype: int, /) -> Tensor:
     return stored_matrix(tensor, rowwise=True).to(torch_dtype(dtype)).reshape(tensor.size())
 
 
 @kernel
-def bgrad_quantize(grad: Tensor, quantizer: Any) -> list[Any]:
+def bgrad_quantize(grad: Tensor, quantizer: Any, /) -> list[Any]:
     return [grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32).to(grad.dtype), quantized(grad, quantizer)]
 
 
@@ -158,11 +160,11 @@ def _transposed(data: Tensor) -> Tensor:
 
 
 @kernel
-def fp8_transpose(data: Tensor, dtype: int, out: Tensor | None = None) -> Tensor:
+def fp8_transpose(data: Tensor, dtype: int, /, *, out: Tensor | None) -> Tensor:
     return _transposed(data) if out is None else out.copy_(_transposed(data).view(out.shape))
 
 
 @kernel
-def swap_first_dims(tensor: Tensor, out: Tensor | None = None) -> Tensor:
+def swap_first_dims(tensor: Tensor, *, out: Tensor | None) -> Tensor:
     swapped = tensor.transpose(0, 1).clone(memory_format=torch.contiguous_format)
     return swapped if out is None else out.copy_(swapped.view(out.shape))

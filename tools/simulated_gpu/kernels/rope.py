@@ -1,12 +1,13 @@
 """Fused rotary embeddings. Inputs may be strided."""
 
+import inspect
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from simulated_gpu.kernels.launch import kernel, require, require_contiguous
+from simulated_gpu.kernels.launch import kernel, require, require_contiguous, takes
 
 __all__ = ["fused_rope_backward", "fused_rope_forward"]
 
@@ -51,11 +52,16 @@ def _rotate(
     return torch.cat([(values * angles.cos() + turned * angles.sin()).to(tensor.dtype), tensor[..., width:]], -1)
 
 
+ROTATION = list(inspect.signature(_rotate).parameters)[1:]
+
+
 @kernel
+@takes(ROTATION)
 def fused_rope_forward(*args: Any) -> Tensor:
     return _rotate(1, *args)
 
 
 @kernel
+@takes(ROTATION)
 def fused_rope_backward(*args: Any) -> Tensor:
     return _rotate(-1, *args)
