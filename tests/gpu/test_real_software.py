@@ -72,7 +72,7 @@ print(json.dumps(found))
 
 
 def real_parameters(doc):
-    """Each parameter's name, whether it is keyword-only, and whether it has a default, from the line that pybind11 writes."""
+    """From the line that pybind11 writes: each one's name, whether it is keyword-only, and whether it has a default."""
     listed = doc[doc.index("(") + 1 : doc.index(") -> ")]
     starts = list(re.finditer(r"(?:^|, )(\w+): ", listed))
     ends = [start.start() for start in starts[1:]] + [len(listed)] * bool(starts)
