@@ -98,3 +98,8 @@ def test_a_command_that_needs_no_model_does_not_import_torch(toy, tmp_path, comm
     result = subprocess.run(program, capture_output=True, text=True, cwd=tmp_path)
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == status and "megatron_polygrpo.cli" in loaded and "torch" not in loaded
+
+
+def test_every_folder_of_source_is_a_package_and_so_is_in_the_wheel():
+    sources = (Path(__file__).parents[1] / "megatron_polygrpo").rglob("*.py")
+    assert not [source for source in sources if not source.with_name("__init__.py").exists()]

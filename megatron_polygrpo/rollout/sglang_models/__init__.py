@@ -1,0 +1,1 @@
+"""Models for SGLang, which imports them in its own environment."""
