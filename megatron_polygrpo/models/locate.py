@@ -20,8 +20,9 @@ TOKENIZER_FILES = (
     *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
     "additional_chat_templates/*",
 )
-# All that a model needs beside its weights. config.json is last, since it makes a folder look like a model.
-SIDE_FILES = (*TOKENIZER_FILES, "LICENSE*", "NOTICE*", "generation_config.json", "config.json")
+# config.json is last, since it makes a folder look like a model.
+CONFIG_FILES = ("LICENSE*", "NOTICE*", "generation_config.json", "config.json")
+SIDE_FILES = (*TOKENIZER_FILES, *CONFIG_FILES)  # all that a model needs beside its weights
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 
@@ -138,7 +139,7 @@ def find_architecture(model: ModelConfig) -> Architecture:
 
 def read_side_files(model: Model) -> dict[Path, bytes]:
     """Those of the text model alone."""
-    files = read_tokenizer_files(model) | _read_files(model.config_folder, SIDE_FILES[len(TOKENIZER_FILES) :])
+    files = read_tokenizer_files(model) | _read_files(model.config_folder, CONFIG_FILES)
     if model.arch.has_vision_tower:
         files[Path("config.json")] = json.dumps(model.arch.config, indent=2).encode()
     return files
