@@ -86,7 +86,7 @@ def _refuse_queued(runs: Sequence[RunFolder], folder: Path) -> None:
 
 def _prepare(configs: Sequence[Config]) -> list[int]:
     """Fetches and checks each run's inputs, and returns its steps. New runs with the same inputs share the work."""
-    from megatron_polygrpo.models.sources import folders_read
+    from megatron_polygrpo.models.sources import models_read
     from megatron_polygrpo.training.inputs import prepare_inputs  # imports torch, which a dry run is spared
 
     checked: dict[str, tuple[dict, int]] = {}
@@ -107,7 +107,7 @@ def _prepare(configs: Sequence[Config]) -> list[int]:
         config.model.revision = record["revision"]
         if config.cluster.container:  # the job reads the models under an adapter too
             model = locate_model(config.model.path, config.model.revision)
-            config.cluster.mounts += [str(base) for base in folders_read(model)[1:]]
+            config.cluster.mounts += [str(base.folder) for base in models_read(model)[1:]]
         lengths.append(steps)
     return lengths
 

@@ -22,7 +22,7 @@ from megatron_polygrpo.models.locate import Model, read_side_files, write_side_f
 from megatron_polygrpo.models.lora import Merged
 from megatron_polygrpo.models.manifest import read_sound_manifest
 from megatron_polygrpo.models.pieces import Box, layout
-from megatron_polygrpo.models.sources import bases_of, fingerprint, hf_tensor, joined_checksum, open_weights
+from megatron_polygrpo.models.sources import fingerprint, hf_tensor, joined_checksum, models_read, open_weights
 from megatron_polygrpo.models.weight_map import weight_map
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def _output(
     model: Model, source: HfFolder | Checkpoint | Merged, out: Path, overwrite: bool
 ) -> Iterator[tuple[Path, tqdm]]:
     out = out.expanduser().resolve()
-    for each in (model, *bases_of(source)):
+    for each in models_read(model):
         require(not each.folder.resolve().is_relative_to(out), f"{out} holds the source. Give another output folder.")
     size = sum(math.prod(weight.shape) * source.dtype(weight).itemsize for weight in weight_map(model.arch))
     with _claimed(out):

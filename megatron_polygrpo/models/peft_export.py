@@ -11,20 +11,11 @@ from megatron_polygrpo.base.run_folder import STAMP
 from megatron_polygrpo.models.checkpoint_format import Checkpoint
 from megatron_polygrpo.models.hf_folder import write_shard
 from megatron_polygrpo.models.locate import Model, provenance, read_tokenizer_files, write_side_files
-from megatron_polygrpo.models.lora import PEFT_PREFIX, CheckpointAdapters, Merged, Pair, PeftAdapters
+from megatron_polygrpo.models.lora import PEFT_PREFIX, CheckpointAdapters, Pair, PeftAdapters
+from megatron_polygrpo.models.manifest import read_sound_manifest
 from megatron_polygrpo.models.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from megatron_polygrpo.models.sources import open_weights
+from megatron_polygrpo.models.sources import models_read, open_weights
 from megatron_polygrpo.models.weight_map import weight_map
-
-
-def stages_of(model: Model) -> tuple[list[CheckpointAdapters | PeftAdapters], Model]:
-    """Every adapter that a model is made of, the first first, and the whole model under them."""
-    source = open_weights(model, sampling=True)
-    stages: list[CheckpointAdapters | PeftAdapters] = []
-    while isinstance(source, Merged):
-        stages.insert(0, source.adapters)
-        model, source = source.base_model, source.base
-    return stages, model
 
 
 def write_adapter(model: Model, out: Path, exported_base: Path) -> None:
@@ -32,20 +23,20 @@ def write_adapter(model: Model, out: Path, exported_base: Path) -> None:
 
     Where the model under them is a checkpoint, the adapter names `exported_base`, which is to hold that.
     """
-    stages, root = stages_of(model)
-    checkpoint = Checkpoint(model.folder, model.arch)
-    stages[-1] = CheckpointAdapters(checkpoint)  # this one checks what it reads
+    *adapted, root = models_read(model)
+    stages = [_adapters_of(each) for each in reversed(adapted)]
     found = {
         source.removesuffix(".weight"): [pair for stage in stages if (pair := stage.pair(weight, source))]
         for weight in weight_map(model.arch)
         for source in weight.sources
     }
-    checkpoint.verify()
+    for stage in stages:
+        stage.verify()
     rank = max(sum(len(pair.down) for pair in pairs) for pairs in found.values())
     joined = {name: pairs[0] if len(stages) == 1 else _joined(pairs, rank) for name, pairs in found.items() if pairs}
 
     config: dict[str, Any] = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_dropout": 0.0}
-    config["lora_alpha"] = checkpoint.manifest["lora"]["alpha"] if len(stages) == 1 else rank
+    config["lora_alpha"] = read_sound_manifest(model.folder)["lora"]["alpha"] if len(stages) == 1 else rank
     config["base_model_name_or_path"] = str(exported_base.absolute()) if root.is_checkpoint else root.name
     config["revision"] = root.revision
     config["target_modules"] = sorted({name.split(".")[-1] for name in joined})
@@ -63,6 +54,12 @@ def write_adapter(model: Model, out: Path, exported_base: Path) -> None:
             write_side_files(folder, tokenizer)
         write_json(folder / ADAPTER_CONFIG, config)
         write_json(folder / STAMP, provenance(model.folder))
+
+
+def _adapters_of(model: Model) -> CheckpointAdapters | PeftAdapters:
+    if model.base:
+        return PeftAdapters(model.folder, model.arch, open_weights(model.base, sampling=True))
+    return CheckpointAdapters(Checkpoint(model.folder, model.arch))
 
 
 def _joined(pairs: list[Pair], rank: int) -> Pair:

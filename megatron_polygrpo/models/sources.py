@@ -45,14 +45,13 @@ def open_weights(model: Model, sampling: bool = False) -> HfFolder | Checkpoint 
     return Merged(CheckpointAdapters(checkpoint), open_weights(base, sampling), base, model.stochastic)
 
 
-def bases_of(source: HfFolder | Checkpoint | Merged) -> list[Model]:
-    """The models under its adapters, the nearest first."""
-    return [source.base_model, *bases_of(source.base)] if isinstance(source, Merged) else []
-
-
-def folders_read(model: Model) -> list[Path]:
-    """Its own, and those of the models under its adapters."""
-    return [each.folder for each in (model, *bases_of(open_weights(model, sampling=True)))]
+def models_read(model: Model) -> list[Model]:
+    """Itself and the models under its adapters, the nearest first. The last is a whole model."""
+    models, source = [model], open_weights(model, sampling=True)
+    while isinstance(source, Merged):
+        models.append(source.base_model)
+        source = source.base
+    return models
 
 
 def _base_of(model: Model, lora: dict[str, Any]) -> Model:

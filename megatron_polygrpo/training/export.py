@@ -12,7 +12,8 @@ from megatron_polygrpo.models.exports import is_export_of, is_intact
 from megatron_polygrpo.models.locate import Model, locate_model, same_weights
 from megatron_polygrpo.models.manifest import read_sound_manifest
 from megatron_polygrpo.models.peft_config import ADAPTER_WEIGHTS
-from megatron_polygrpo.models.peft_export import stages_of, write_adapter
+from megatron_polygrpo.models.peft_export import write_adapter
+from megatron_polygrpo.models.sources import models_read
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def export(run: RunFolder) -> None:
     model = locate_model(str(run.checkpoints()[-1]))
     if not _has_adapter(run, model):
         set_aside_export(run, run.adapter)
-        _, root = stages_of(model)
+        root = models_read(model)[-1]
         if root.is_checkpoint:
             to_hf(root, run.adapter_base, overwrite=True)
         write_adapter(model, run.adapter, run.adapter_base)

@@ -24,7 +24,7 @@ from megatron_polygrpo.grading import custom
 from megatron_polygrpo.grading.rewards import RewardFunction
 from megatron_polygrpo.models.architecture import prompt_limit
 from megatron_polygrpo.models.locate import Model, read_side_files
-from megatron_polygrpo.models.sources import as_fingerprinted, fingerprint, folders_read, weights_checksum
+from megatron_polygrpo.models.sources import as_fingerprinted, fingerprint, models_read, weights_checksum
 from megatron_polygrpo.training.resuming import find_resume_point
 from megatron_polygrpo.training.run_record import (
     allowed_changes,
@@ -86,7 +86,7 @@ def prepare_inputs(config: Config) -> Inputs:
     if began_with and model.is_checkpoint:
         model = as_fingerprinted(model, began_with["model.path"]) or model
     require(
-        not any(folder.resolve().is_relative_to(Path(config.run.dir).resolve()) for folder in folders_read(model)),
+        not any(each.folder.resolve().is_relative_to(Path(config.run.dir).resolve()) for each in models_read(model)),
         "model.path is inside run.dir, where the run would replace it. Set another run.dir.",
     )
     prompter = Prompter(model.tokenizer_folder, config.prompt, model.arch.vocab, model.config_folder)

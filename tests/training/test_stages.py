@@ -7,9 +7,12 @@ import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from megatron_polygrpo.base.errors import UserError
+from megatron_polygrpo.base.errors import Damaged, UserError
 from megatron_polygrpo.models.convert import to_hf
 from megatron_polygrpo.models.locate import locate_model
+from megatron_polygrpo.models.peft_export import write_adapter
+from megatron_polygrpo.models.sources import open_weights
+from megatron_polygrpo.models.weight_map import weight_map
 from tests import forked, tiny
 
 IDS = torch.arange(30)[None]
@@ -96,6 +99,17 @@ def test_later_stages_on_a_vision_models_adapter_load_in_peft(tmp_path):
     assert "inside run.dir" in forked.polygrpo("train", toy, f"run.dir={base}", status=2)
     benchmark = f"eval.benchmarks=sums={tmp_path / 'problems.jsonl'}"
     forked.polygrpo("eval", adapter, benchmark, "eval.max_new_tokens=4", f"--out={tmp_path / 'eval'}")
+
+    earlier = locate_model(str(second))
+    (data,) = earlier.folder.glob("*.distcp")
+    weight, source = next(
+        (each, name) for each in weight_map(earlier.arch) for name in each.sources if "o_proj" in name
+    )
+    row = open_weights(earlier).adapters.pair(weight, source).up[1]  # no fingerprint samples it
+    data.write_bytes(data.read_bytes().replace(row.numpy().tobytes(), (row * 2).numpy().tobytes()))
+    with pytest.raises(Damaged, match="second"):
+        write_adapter(locate_model(str(third)), tmp_path / "joined", tmp_path / "unused")
+    assert not (tmp_path / "joined").exists()
 
 
 def test_an_adapter_on_a_checkpoint_loads_in_peft(toy, tmp_path):

@@ -17,7 +17,7 @@ from megatron_polygrpo.models.random_model import write_random_model
 
 SETTINGS = [
     *("run.device=cpu", "train.precision=bf16", "method.beta=0", "method.constrained=1"),
-    *("parallel.tp=2", "rollout.tp=2", "rollout.placement=shared", "rollout.max_new_tokens=2"),
+    *("parallel.tp=2", "rollout.tp=2", "rollout.placement=shared", "rollout.max_new_tokens=8"),
     "reward.custom=megatron_polygrpo.launch.toy_task:even_tokens",
 ]
 
