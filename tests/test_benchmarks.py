@@ -33,6 +33,7 @@ MEASUREMENTS = {
     "coverage": ("--trials 2", "false alarms"),
     "plan": ("", "NeMo RL, 8B"),
     "kl-noise": ("{run}", "thinning adds"),
+    "carried-learning": ("{toy} train.steps=3 data.validation=0.2 --tokens 2", "held_out_accuracy"),
     "lora-merge": ("{run}", "hf/ keeps"),
     "whole-step": (
         "{problems} model.path={model} rollout.max_new_tokens=4 train.questions_per_step=2",
@@ -56,7 +57,7 @@ def inputs(toy, tmp_path_factory):
     (folder / "problems.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     forked.polygrpo("train", toy, f"run.dir={folder / 'run'}", "train.steps=2", "train.lora_rank=2")
     assert tiny.metrics(folder / "run")
-    return {"problems": folder / "problems.jsonl", "run": folder / "run", "model": toy.parent / "model"}
+    return {"problems": folder / "problems.jsonl", "run": folder / "run", "toy": toy, "model": toy.parent / "model"}
 
 
 def test_none_is_left_out():

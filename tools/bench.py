@@ -22,6 +22,7 @@ MEASUREMENTS = [
     "coverage",
     "plan",
     "kl-noise",
+    "carried-learning",
     "lora-merge",
     "whole-step",
     "script-mask",
