@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from hypothesis import settings
 from tests.gpu.cards import gpus
 from tests.sglang_envs import unavailable
 
+gc.set_threshold(50_000)  # as the command does
 # The tests' own process never uses a GPU, and Megatron would choose these on being imported.
 sys.modules.update(dict.fromkeys(["transformer_engine", "apex"]))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -24,6 +24,7 @@ FIGURES = {
     "fp8": (["bf16", "sampler_gap"], False),
     "convert": (["small", "bit_exact"], False),
 }
+SLOW = ("publish", "fp8")  # they only run `polygrpo train`, as `step` does
 # For each, its arguments and something that it prints.
 MEASUREMENTS = {
     "grading": ("{problems}", "3 of 3 right"),
@@ -66,7 +67,7 @@ def test_none_is_left_out():
     assert lists == {"NAMES": list(FIGURES), "MEASUREMENTS": list(MEASUREMENTS)}
 
 
-@pytest.mark.parametrize("name", FIGURES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in FIGURES])
 def test_a_benchmark_gives_its_figures(name):
     keys, serves = FIGURES[name]
     settings = [f"rollout.python={sglang_python()}"] * serves

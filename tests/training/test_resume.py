@@ -86,11 +86,18 @@ def test_resuming_equals_an_unbroken_run_bit_for_bit(unbroken, toy, tmp_path, st
     assert not list(run.glob("checkpoints/.*"))
 
 
-def test_resuming_under_other_layouts_equals_it_to_rounding(unbroken, toy, tmp_path):
+@pytest.mark.parametrize(
+    "legs",
+    [
+        pytest.param({3: "parallel.tp=2", 5: "parallel.dp=2"}, id="tp-dp"),
+        pytest.param({3: "parallel.tp=2", 5: "parallel.dp=3", 6: "parallel.pp=2"}, id="all", marks=pytest.mark.slow),
+    ],
+)
+def test_resuming_under_other_layouts_equals_it_to_rounding(unbroken, toy, tmp_path, legs):
     """Each leg reads what another layout wrote, and a larger train.steps just continues."""
     run = killed_after(unbroken, 2, tmp_path / "run")
-    for steps, layout in [(3, ["parallel.tp=2"]), (5, ["parallel.dp=3"]), (6, ["parallel.pp=2"]), (7, [])]:
-        forked.polygrpo("train", toy, f"run.dir={run}", *SETTINGS, f"train.steps={steps}", *layout)
+    for steps, layout in (legs | {7: "parallel.tp=1"}).items():
+        forked.polygrpo("train", toy, f"run.dir={run}", *SETTINGS, f"train.steps={steps}", layout)
     assert [step["reward"] for step in figures(run)] == [step["reward"] for step in figures(unbroken)]
     assert [step["kl"] for step in figures(run)] == pytest.approx([step["kl"] for step in figures(unbroken)], 1e-3)
     ours, theirs, start = weights(run / "hf"), weights(unbroken / "hf"), weights(toy.parent / "model")
