@@ -24,7 +24,7 @@ FIGURES = {
     "fp8": (["bf16", "sampler_gap"], False),
     "convert": (["small", "bit_exact"], False),
 }
-SLOW = ("publish", "fp8")  # they only run `polygrpo train`, as `step` does
+SLOW = ("sampling", "carry-over", "publish", "step", "fp8")  # each starts a server or several runs
 # For each, its arguments and something that it prints.
 MEASUREMENTS = {
     "grading": ("{problems}", "3 of 3 right"),

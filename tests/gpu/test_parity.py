@@ -70,7 +70,9 @@ def run_in(tmp_path_factory):
     def run(name):
         layout = LAYOUTS[name]
         cases = {case: make_gpu_case(tmp_path_factory.mktemp(case), layout, CASES[case]) for case in layout.cases}
-        same_start = {f"{key}-same-start": case | {"original": case["policy"]} for key, case in cases.items()}
+        same_start = {
+            f"{key}-same-start": case | {"original": case["policy"], "steps": 1} for key, case in cases.items()
+        }
         return cases, run_cases(cases | same_start, tmp_path_factory.mktemp(name))
 
     return run

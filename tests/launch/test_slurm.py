@@ -73,7 +73,8 @@ def test_two_nodes_train_against_sglang_in_an_awkward_folder(slurm, toy, tmp_pat
     assert AutoModelForCausalLM.from_pretrained(run / "hf").config.model_type == "qwen2"
 
 
-def test_a_job_requeues_itself_and_ends_with_the_right_steps(slurm, toy, tmp_path):
+@pytest.mark.parametrize("preemptions", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_job_requeues_itself_and_ends_with_the_right_steps(slurm, toy, tmp_path, preemptions):
     job = Job(toy, tmp_path / "run", "parallel.pp=2", *ENDLESS, "train.steps=60", "checkpoint.keep=9")
     job.reach(2)
     subprocess.run(["scancel", "--batch", "--signal=USR1", job.id], check=True)  # as Slurm does before the time limit
@@ -82,11 +83,12 @@ def test_a_job_requeues_itself_and_ends_with_the_right_steps(slurm, toy, tmp_pat
     start_again(job.id)
     saved = len(tiny.metrics(job.run))
     assert [path.name for path in (job.run / "checkpoints").iterdir()] == [f"step-{saved:06}"] and saved < 60
-    job.reach(saved + 2)
-    subprocess.run(["scontrol", "requeue", job.id], check=True)  # as preemption does
-    start_again(job.id)
+    if preemptions:
+        job.reach(saved + 2)
+        subprocess.run(["scontrol", "requeue", job.id], check=True)  # as preemption does
+        start_again(job.id)
     assert job.end() == "COMPLETED", job.log
-    assert job.field("Restarts") == "2" and f"from step {saved} to 60" in job.log
+    assert job.field("Restarts") == str(1 + preemptions) and f"from step {saved} to 60" in job.log
     assert [step["step"] for step in tiny.metrics(job.run)] == list(range(1, 61))
 
 

@@ -319,6 +319,7 @@ def test_an_aborted_response_is_repeated_and_never_returned(server, monkeypatch)
     assert reasons[0] == "abort" and reasons.count("length") == 2 and [len(s.response) for s in samples] == [500, 500]
 
 
+@pytest.mark.slow
 def test_a_long_response_is_not_taken_for_a_hang(server, monkeypatch):
     monkeypatch.setitem(server.sampler.sampling, "ignore_eos", True)
     monkeypatch.setattr(server.sampler.servers[0], "stall_seconds", 5)

@@ -1,6 +1,7 @@
 """`polygrpo eval` with a server of its own."""
 
 import psutil
+import pytest
 
 from tests import forked, tiny
 from tests.evaluation.folders import write_benchmark
@@ -8,6 +9,7 @@ from tests.processes import living, with_text
 from tests.sglang_envs import sglang_python
 
 
+@pytest.mark.slow
 def test_eval_replaces_a_killed_server_and_saves_every_response_once(toy, tmp_path):
     saved, log = tmp_path / "out" / "responses.jsonl", tmp_path / "log"
     settings = [f"eval.benchmarks=mgsm={write_benchmark(tmp_path / 'set', problems=60)}", "eval.max_new_tokens=8"]

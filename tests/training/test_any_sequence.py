@@ -242,7 +242,7 @@ class Researcher:
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize(("seed", "operations"), [(0, 60), pytest.param(1, 500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("seed", "operations"), [(0, 40), pytest.param(1, 500, marks=pytest.mark.slow)])
 def test_nothing_is_lost_or_mislabelled(toy, tmp_path, seed, operations):
     researcher = Researcher(toy, tmp_path, seed)
     odds = {

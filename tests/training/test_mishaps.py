@@ -289,7 +289,7 @@ def test_a_learner_that_is_stuck_in_a_kernel_ends_the_run(toy, tmp_path):
     assert "rank 0 in <lambda>" in train(toy, tmp_path, "run.stall_seconds=1", status=1, prelude=stuck)
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_frozen_rank_ends_the_run_and_is_named(toy, tmp_path, rank):
     run, log = tmp_path / "run", tmp_path / "log"
     settings = ["train.steps=9999", "parallel.dp=2", "train.lr=1e-5", "run.stall_seconds=4", "checkpoint.every=1"]

@@ -105,6 +105,7 @@ def test_resuming_under_other_layouts_equals_it_to_rounding(unbroken, toy, tmp_p
     assert (run / "hf-step-000003" / "config.json").exists()
 
 
+@pytest.mark.slow
 def test_training_starts_from_a_converted_checkpoint_and_under_torchrun(unbroken, toy, tmp_path):
     forked.polygrpo("convert", "to-megatron", toy.parent / "model", tmp_path / "converted")
     run = tmp_path / "run"

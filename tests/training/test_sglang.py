@@ -142,7 +142,9 @@ def test_qwen3_learns(tmp_path, settings):
     assert max(step["sampler_gap"] for step in steps) < 1e-4
 
 
-@pytest.mark.parametrize("name", tiny.RELATIVES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("mistral" in name)) for name in tiny.RELATIVES]
+)
 def test_a_server_holds_the_same_model_beyond_its_window(tmp_path, name):
     """Gemma's server is the one that keeps a whole embedding on each rank, and is to leave the vision tower out."""
     model = tiny.make_model(tmp_path / "model", **tiny.RELATIVES[name], vision=name == "gemma")
