@@ -105,7 +105,7 @@ def test_later_stages_on_a_vision_models_adapter_load_in_peft(tmp_path):
     weight, source = next(
         (each, name) for each in weight_map(earlier.arch) for name in each.sources if "o_proj" in name
     )
-    row = open_weights(earlier).adapters.pair(weight, source).up[1]  # no fingerprint samples it
+    row = open_weights(earlier, sampling=True).adapters.pair(weight, source).up[1]  # no fingerprint samples it
     data.write_bytes(data.read_bytes().replace(row.numpy().tobytes(), (row * 2).numpy().tobytes()))
     with pytest.raises(Damaged, match="second"):
         write_adapter(locate_model(str(third)), tmp_path / "joined", tmp_path / "unused")
